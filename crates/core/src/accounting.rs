@@ -1,0 +1,149 @@
+//! The one formula by which both the ledger and the agent decide what a card can still promise.
+//!
+//! ```text
+//! capacity  = total − driver-reserved − headroom
+//! charged   = Σ over leases max(budget, measured use) + outside use
+//! available = capacity − charged, never below 0
+//! ```
+
+use crate::{Device, DeviceReading, LeaseId, Memory, Mib};
+
+/// What a card can lease in all. The headroom, 1% of the total from 32 to 512 MiB, absorbs the driver's rounding.
+pub fn capacity(device: &Device) -> Mib {
+    device.total - device.reserved - Mib((device.total.0 / 100).clamp(32, 512))
+}
+
+/// A lease's promise on one card.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Claim {
+    pub lease: LeaseId,
+    pub budget: Mib,
+    /// The lease asked for the whole card.
+    pub whole: bool,
+}
+
+/// A card's books at one moment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Account {
+    pub capacity: Mib,
+    pub leased: Mib,
+    pub outside: Mib,
+    /// What a new lease could get: zero if the card is faulty or cannot be shared.
+    pub available: Mib,
+    /// No lease and no outside computation: the card can go to a request for `all`.
+    pub vacant: bool,
+}
+
+impl Account {
+    pub fn new(reading: &DeviceReading, claims: &[Claim]) -> Account {
+        let capacity = capacity(&reading.device);
+        // Use beyond a budget is charged as measured. On a card that is not its own, a lease's budget is zero.
+        let budget_of =
+            |lease| claims.iter().find(|claim| claim.lease == lease).map_or(Mib::ZERO, |claim| claim.budget);
+        let excess: Mib = reading.usage.iter().map(|usage| usage.used - budget_of(usage.lease)).sum();
+        let leased = claims.iter().map(|claim| claim.budget).sum::<Mib>() + excess;
+
+        // An empty process list does not prove a card idle: much unlisted memory is taken for a hidden job. Where the
+        // driver attributes nothing, the desktop is unlisted too, so the bar is higher.
+        let hidden_job = reading.unlisted().0 > capacity.0 / if reading.attributable { 8 } else { 2 };
+        let computing = hidden_job || reading.outsiders.iter().any(|outsider| outsider.compute);
+        let vacant = claims.is_empty() && reading.usage.is_empty() && !computing;
+
+        let closed =
+            reading.fault.is_some() || claims.iter().any(|claim| claim.whole) || (reading.single_process && !vacant);
+        let available = if closed { Mib::ZERO } else { capacity - leased - reading.outside };
+        Account { capacity, leased, outside: reading.outside, available, vacant }
+    }
+
+    /// The books of a card with nothing on it but `claims`: the best that waiting could bring.
+    pub fn at_best(reading: &DeviceReading, claims: &[Claim]) -> Account {
+        let idle = DeviceReading::idle(reading.device.clone());
+        Account::new(&DeviceReading { single_process: reading.single_process, ..idle }, claims)
+    }
+
+    /// The budget that the request would get here now, if it fits.
+    pub fn offer(&self, memory: Memory) -> Option<Mib> {
+        let budget = match memory {
+            Memory::Mib(size) => size,
+            Memory::Share(share) => {
+                Mib(self.capacity.0.saturating_mul(u64::from(share)) / u64::from(Memory::WHOLE)).max(Mib(1))
+            }
+            Memory::All => self.available,
+        };
+        self.admits(budget, memory == Memory::All).then_some(budget)
+    }
+
+    /// Whether one more claim keeps every promise.
+    pub fn admits(&self, budget: Mib, whole: bool) -> bool {
+        budget > Mib::ZERO && budget <= self.available && (self.vacant || !whole)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Outsider, Usage};
+
+    fn card(total: u64, reserved: u64) -> DeviceReading {
+        DeviceReading::idle(Device {
+            uuid: "GPU-a".parse().unwrap(),
+            index: 0,
+            cuda_index: Some(0),
+            model: "T4".into(),
+            total: Mib(total),
+            reserved: Mib(reserved),
+        })
+    }
+
+    fn claim(n: u64, budget: u64) -> Claim {
+        Claim { lease: LeaseId::from_random(n), budget: Mib(budget), whole: false }
+    }
+
+    #[test]
+    fn headroom_is_one_percent_within_bounds() {
+        assert_eq!(capacity(&card(24564, 450).device), Mib(23869));
+        assert_eq!(capacity(&card(1024, 0).device), Mib(992));
+        assert_eq!(capacity(&card(81920, 0).device), Mib(81408));
+        assert_eq!(capacity(&card(0, 0).device), Mib(0));
+    }
+
+    #[test]
+    fn a_lease_is_charged_the_larger_of_budget_and_use() {
+        let mut reading = card(24564, 450);
+        let lease = claim(1, 8192);
+        for (used, charged) in [(0, 8192), (6144, 8192), (20480, 20480)] {
+            reading.usage = vec![Usage { lease: lease.lease, used: Mib(used) }];
+            assert_eq!(Account::new(&reading, &[lease]).leased, Mib(charged));
+            assert_eq!(Account::new(&reading, &[]).leased, Mib(used), "on a card that is not its own");
+        }
+    }
+
+    #[test]
+    fn two_halves_always_fit() {
+        let reading = card(15360, 450);
+        let half = Account::new(&reading, &[]).offer(Memory::Share(5000)).unwrap();
+        assert_eq!(Account::new(&reading, &[claim(1, half.0)]).offer(Memory::Share(5000)), Some(half));
+        assert_eq!(Account::new(&reading, &[claim(1, 7680)]).offer(Memory::Mib(Mib(7680))), None);
+    }
+
+    #[test]
+    fn a_whole_card_tolerates_a_desktop_but_no_computation() {
+        let mut reading = card(8192, 0);
+        reading.outside = Mib(1106);
+        assert_eq!(Account::new(&reading, &[]).offer(Memory::All), None, "unlisted, so it may be a job");
+        let process = Outsider { pid: 1, user: "".into(), name: "".into(), used: Some(Mib(1106)), compute: false };
+        reading.outsiders = vec![process];
+        assert_eq!(Account::new(&reading, &[]).offer(Memory::All), Some(Mib(8111 - 1106)));
+        reading.outsiders[0].compute = true;
+        assert_eq!(Account::new(&reading, &[]).offer(Memory::All), None);
+    }
+
+    #[test]
+    fn a_whole_or_single_process_card_is_not_shared() {
+        let mut reading = card(8192, 0);
+        assert_eq!(Account::new(&reading, &[Claim { whole: true, ..claim(1, 7000) }]).available, Mib::ZERO);
+        reading.single_process = true;
+        assert_eq!(Account::new(&reading, &[]).available, Mib(8111));
+        assert_eq!(Account::new(&reading, &[claim(1, 100)]).available, Mib::ZERO);
+    }
+}

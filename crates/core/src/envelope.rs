@@ -1,0 +1,66 @@
+//! The framing of every stored record: a line `gpulease VERSION CRC32`, then the record as JSON.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("{0}")]
+    Damaged(String),
+    #[error("it has format version {0}, from a newer gpulease")]
+    TooNew(u32),
+}
+
+pub fn seal<T: Serialize>(version: u32, record: &T) -> Vec<u8> {
+    let mut body = serde_json::to_vec(record).expect("records have only string keys");
+    body.push(b'\n');
+    let mut sealed = format!("gpulease {version} {:08x}\n", checksum(version, &body)).into_bytes();
+    sealed.append(&mut body);
+    sealed
+}
+
+/// Reads a record of any format version up to `newest`.
+pub fn open<T: DeserializeOwned>(newest: u32, sealed: &[u8]) -> Result<T, Unreadable> {
+    let (version, sum, body) = split(sealed).ok_or_else(|| Unreadable::Damaged("its header is missing".into()))?;
+    if sum != checksum(version, body) {
+        return Err(Unreadable::Damaged("its checksum does not match".into()));
+    }
+    if version > newest {
+        return Err(Unreadable::TooNew(version));
+    }
+    serde_json::from_slice(body).map_err(|error| Unreadable::Damaged(crate::text::clean(&error.to_string(), 200)))
+}
+
+fn split(sealed: &[u8]) -> Option<(u32, u32, &[u8])> {
+    let (header, body) = sealed.split_at(sealed.iter().position(|&byte| byte == b'\n')? + 1);
+    let (version, sum) = std::str::from_utf8(header).ok()?.strip_prefix("gpulease ")?.trim_end().split_once(' ')?;
+    Some((version.parse().ok()?, u32::from_str_radix(sum, 16).ok()?, body))
+}
+
+fn checksum(version: u32, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(version);
+    hasher.update(body);
+    hasher.finalize()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_truncation_and_every_changed_byte_is_noticed() {
+        let sealed = seal(1, &vec![8192, 4096]);
+        assert_eq!(open(1, &sealed), Ok(vec![8192, 4096]));
+        for at in 0..sealed.len() {
+            assert!(matches!(open::<Vec<u32>>(1, &sealed[..at]), Err(Unreadable::Damaged(_))), "cut at {at}");
+            let mut changed = sealed.clone();
+            changed[at] ^= 1;
+            assert!(matches!(open::<Vec<u32>>(1, &changed), Err(Unreadable::Damaged(_))), "changed at {at}");
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_not_taken_for_damage() {
+        assert_eq!(open::<u32>(1, &seal(2, &7)), Err(Unreadable::TooNew(2)));
+    }
+}

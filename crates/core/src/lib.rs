@@ -1,0 +1,47 @@
+//! The vocabulary that every other gpulease crate speaks: sizes, ids, requests, readings, the accounting formula,
+//! and the typed reasons behind each wait and refusal, with their wording.
+//!
+//! Nothing here does I/O or reads a clock. Types that derive `Serialize` are part of a stored format, which the
+//! fixtures under `tests/fixtures` pin.
+
+pub mod accounting;
+pub mod envelope;
+pub mod hold;
+mod ids;
+mod lease;
+pub mod link;
+mod outlook;
+mod reading;
+mod request;
+mod simulation;
+mod size;
+mod status;
+mod tenancy;
+pub mod text;
+mod time;
+pub mod wording;
+
+pub use ids::{DeviceUuid, LeaseId, NodeName, User};
+pub use lease::{EndReason, Lease, LeaseState, Seat, Ticket};
+pub use outlook::{Obstacle, Outlook, Refusal, Wait};
+pub use reading::{Device, DeviceReading, Outsider, READING_MAX_AGE, Reading, Usage};
+pub use request::{DeviceSelector, MAX_GPUS, MAX_LABEL_BYTES, Request};
+pub use simulation::{SimulatedCards, Simulation};
+pub use size::{Memory, Mib};
+pub use status::{DeviceState, DeviceStatus, Holder, NodeStatus};
+pub use tenancy::{ProcessId, Tenancy};
+pub use time::{Now, Tick, WallTime, format_duration, parse_duration};
+
+/// Input that cannot be used: the cause, and what to give instead.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}\n  hint: {hint}")]
+pub struct Invalid {
+    pub cause: String,
+    pub hint: String,
+}
+
+impl Invalid {
+    pub fn new(cause: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { cause: cause.into(), hint: hint.into() }
+    }
+}

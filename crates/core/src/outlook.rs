@@ -1,0 +1,45 @@
+//! Why a request starts, waits or can never fit.
+
+use crate::{DeviceStatus, LeaseId, Mib, Seat};
+
+/// What would happen to a request now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Outlook {
+    Starts(Vec<Seat>),
+    Waits(Wait),
+    Never(Refusal),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Wait {
+    /// From 1.
+    pub place: u32,
+    pub obstacle: Obstacle,
+    /// The cards nearest to fitting, as many as the request wants, nearest first.
+    pub closest: Vec<DeviceStatus>,
+    /// The largest size per GPU with which the same request would start at once.
+    pub starts_now: Option<Mib>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Obstacle {
+    /// Leases or outside use take the room.
+    Room,
+    /// The host has no fresh reading.
+    Stale,
+    /// Too few of the suitable cards are in service.
+    Unavailable,
+}
+
+/// Why waiting would not help. `cards` are the ones that the reason is about.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Refusal {
+    /// The host has no usable driver, or no card.
+    NoGpu { cause: String },
+    /// Fewer than `gpus` of the host's `cards` pass the filters and have a known size.
+    TooFew { matching: u32, cards: Vec<DeviceStatus> },
+    /// Too few of the matching `cards`, largest first, are large enough.
+    TooLarge { cards: Vec<DeviceStatus> },
+    /// Only the end of the lease in which the request was made could make room.
+    Nested { parent: LeaseId, room: Option<Mib> },
+}

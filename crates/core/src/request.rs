@@ -1,0 +1,188 @@
+//! What a job asks for.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::{clean, count, quoted};
+use crate::time::MAX_DURATION;
+use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib};
+
+/// The most GPUs in one lease, and the most entries in a list of cards.
+pub const MAX_GPUS: u32 = 64;
+/// The longest name or model filter.
+pub const MAX_LABEL_BYTES: usize = 200;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    /// Per GPU.
+    pub memory: Memory,
+    pub gpus: u32,
+    /// The cards to choose from, numbered as in nvidia-smi. Empty means any.
+    pub gpu_ids: Vec<DeviceSelector>,
+    /// The caller's `CUDA_VISIBLE_DEVICES`, numbered in PCI order, if it has one.
+    pub visible: Option<Vec<DeviceSelector>>,
+    pub model: Option<String>,
+    pub name: String,
+    pub time_limit: Option<Duration>,
+    /// How long processes that the command leaves behind may keep the lease without holding GPU memory.
+    pub linger: Duration,
+    /// From TERM to KILL when the job is stopped.
+    pub grace: Duration,
+    /// The lease inside which this request was made.
+    pub parent: Option<LeaseId>,
+}
+
+impl Request {
+    pub const DEFAULT_LINGER: Duration = Duration::from_secs(120);
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+
+    /// One GPU of any kind.
+    pub fn new(memory: Memory) -> Request {
+        Request {
+            memory,
+            gpus: 1,
+            gpu_ids: Vec::new(),
+            visible: None,
+            model: None,
+            name: String::new(),
+            time_limit: None,
+            linger: Self::DEFAULT_LINGER,
+            grace: Self::DEFAULT_GRACE,
+            parent: None,
+        }
+    }
+
+    /// Checks the limits and cleans the labels. Every request passes through here before it is acted on.
+    pub fn validated(mut self) -> Result<Request, Invalid> {
+        let refuse = |cause: String, hint: &str| Err(Invalid::new(cause, hint));
+        match self.memory {
+            Memory::Mib(Mib::ZERO) | Memory::Share(0) => {
+                return refuse("a size must be more than zero".into(), "ask for at least 1 MiB");
+            }
+            Memory::Mib(size) if size > Mib::MAX => {
+                return refuse("the size is too large".into(), "the limit is 1024T");
+            }
+            Memory::Share(share) if share > Memory::WHOLE => {
+                return refuse("the share is more than a whole card".into(), "the limit is 100%");
+            }
+            _ => {}
+        }
+        if !(1..=MAX_GPUS).contains(&self.gpus) {
+            return refuse(format!("a lease has from 1 to {MAX_GPUS} GPUs, not {}", self.gpus), "try --gpus 1");
+        }
+        if self.gpu_ids.len().max(self.visible.as_ref().map_or(0, Vec::len)) > MAX_GPUS as usize {
+            return refuse(format!("a list of cards may have {MAX_GPUS} entries at most"), "shorten the list");
+        }
+        if !self.gpu_ids.is_empty() && self.gpu_ids.len() < self.gpus as usize {
+            let cause = format!("{} GPUs cannot come from a list of {}", self.gpus, count(self.gpu_ids.len(), "card"));
+            return refuse(cause, "add cards to --gpu-ids, or lower --gpus");
+        }
+        if self.name.len().max(self.model.as_ref().map_or(0, String::len)) > MAX_LABEL_BYTES {
+            return refuse(format!("a name or model may have {MAX_LABEL_BYTES} bytes at most"), "shorten it");
+        }
+        if self.time_limit == Some(Duration::ZERO) {
+            return refuse("a time limit must be more than zero".into(), "leave --time out to run with no limit");
+        }
+        if self.linger.max(self.grace).max(self.time_limit.unwrap_or_default()) > MAX_DURATION {
+            return refuse("a duration is too long".into(), "the limit is 3650d");
+        }
+        self.name = clean(&self.name, MAX_LABEL_BYTES);
+        self.model = self.model.map(|model| clean(&model, MAX_LABEL_BYTES));
+        if self.model.as_deref().is_some_and(|model| words(model).is_empty()) {
+            return refuse("the model has no letters or digits".into(), "give part of a card's name, such as A100");
+        }
+        Ok(self)
+    }
+
+    /// Whether the request's filters let it use this card.
+    pub fn accepts(&self, device: &Device) -> bool {
+        let listed = |list: &[DeviceSelector], index: u32| list.iter().any(|entry| entry.selects(index, &device.uuid));
+        (self.gpu_ids.is_empty() || listed(&self.gpu_ids, device.index))
+            && self.visible.as_deref().is_none_or(|visible| listed(visible, device.cuda_index.unwrap_or(device.index)))
+            && self.model.as_deref().is_none_or(|wanted| model_matches(wanted, &device.model))
+    }
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+}
+
+/// Each wanted word must be a run of whole words of the name: `A10` is not an A100, and `rtx4090` is an RTX 4090.
+fn model_matches(wanted: &str, model: &str) -> bool {
+    let name = words(model);
+    words(wanted).iter().all(|word| (1..=name.len()).any(|run| name.windows(run).any(|part| part.concat() == *word)))
+}
+
+/// One entry of a list of cards.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceSelector {
+    Index(u32),
+    /// A UUID or, as CUDA allows, the start of one.
+    Uuid(DeviceUuid),
+}
+
+impl DeviceSelector {
+    /// Reads `CUDA_VISIBLE_DEVICES` as CUDA does: the first entry that is no card ends the list.
+    pub fn parse_visible(variable: &str) -> Vec<DeviceSelector> {
+        variable.split(',').map_while(|entry| entry.parse().ok()).take(MAX_GPUS as usize).collect()
+    }
+
+    fn selects(&self, index: u32, uuid: &DeviceUuid) -> bool {
+        match self {
+            DeviceSelector::Index(wanted) => *wanted == index,
+            DeviceSelector::Uuid(start) => {
+                uuid.as_str().get(..start.as_str().len()).is_some_and(|own| own.eq_ignore_ascii_case(start.as_str()))
+            }
+        }
+    }
+}
+
+impl FromStr for DeviceSelector {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<DeviceSelector, Invalid> {
+        let text = text.trim();
+        let is_uuid = text.len() > 4 && ["GPU-", "MIG-"].iter().any(|tag| text.to_ascii_uppercase().starts_with(tag));
+        match text.parse() {
+            Ok(index) => Ok(DeviceSelector::Index(index)),
+            Err(_) if is_uuid => text.parse().map(DeviceSelector::Uuid),
+            Err(_) => Err(Invalid::new(
+                format!("{} is not a GPU index or UUID", quoted(text)),
+                "list cards as `gpulease status` shows them, such as 1,3 or GPU-8f6b2c1a",
+            )),
+        }
+    }
+}
+
+impl fmt::Display for DeviceSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            DeviceSelector::Index(index) => index.fmt(f),
+            DeviceSelector::Uuid(uuid) => uuid.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_matches_by_whole_words() {
+        assert!(model_matches("a100", "NVIDIA A100-SXM4-80GB"));
+        assert!(model_matches("A100 80GB", "NVIDIA A100-SXM4-80GB"));
+        assert!(model_matches("rtx4090", "NVIDIA GeForce RTX 4090"));
+        assert!(!model_matches("A10", "NVIDIA A100-SXM4-80GB"));
+        assert!(!model_matches("A100", "NVIDIA RTX A1000"));
+    }
+
+    #[test]
+    fn a_bad_entry_cuts_off_the_visible_list() {
+        assert_eq!(DeviceSelector::parse_visible("2, 3,-1,0"), [DeviceSelector::Index(2), DeviceSelector::Index(3)]);
+        assert_eq!(DeviceSelector::parse_visible(""), []);
+    }
+}

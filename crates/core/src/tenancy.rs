@@ -1,0 +1,50 @@
+//! A lease as its own host knows it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Lease, Tick};
+
+/// A process within one boot. PIDs are reused; a PID with its start time is not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// Clock ticks since boot, as in `/proc/PID/stat`.
+    pub start: u64,
+}
+
+/// A lease with its processes: all that an agent needs to carry on after a restart.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenancy {
+    pub lease: Lease,
+    /// Orders the queue when another server takes over.
+    pub arrived: Tick,
+    pub started: Option<Tick>,
+    /// The `gpulease acquire` that holds the lease, until it returns or dies.
+    pub wrapper: Option<ProcessId>,
+    /// The command that the wrapper started.
+    pub command: Option<ProcessId>,
+    /// Other processes that are known to belong to the lease.
+    pub others: Vec<ProcessId>,
+    /// The command has exited, and only what it left behind keeps the lease.
+    pub lingering: bool,
+}
+
+impl Tenancy {
+    pub fn new(lease: Lease, wrapper: Option<ProcessId>, arrived: Tick) -> Tenancy {
+        Tenancy { lease, arrived, started: None, wrapper, command: None, others: Vec::new(), lingering: false }
+    }
+
+    /// The job's known processes, without the wrapper.
+    pub fn job(&self) -> impl Iterator<Item = ProcessId> {
+        self.command.iter().chain(&self.others).copied()
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = ProcessId> {
+        self.wrapper.into_iter().chain(self.job())
+    }
+
+    /// When the time limit runs out.
+    pub fn deadline(&self) -> Option<Tick> {
+        Some(self.started? + self.lease.ticket.request.time_limit?)
+    }
+}

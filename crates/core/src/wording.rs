@@ -1,0 +1,223 @@
+//! Puts waits and refusals into words. The caller adds the program's name and prints them.
+
+use std::fmt;
+
+use crate::text::{count, ordinal};
+use crate::{
+    DeviceSelector, DeviceStatus, Invalid, Memory, Mib, Obstacle, Refusal, Request, Seat, Wait, WallTime,
+    format_duration,
+};
+
+/// How many holders, and how many outside processes, an explanation names on one card.
+const NAMED: usize = 5;
+
+/// A headline, indented lines of evidence, and what to type next.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Message {
+    pub headline: String,
+    pub details: Vec<String>,
+    pub hint: Option<String>,
+}
+
+impl Message {
+    pub fn new(headline: impl Into<String>) -> Message {
+        Message { headline: headline.into(), ..Message::default() }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Message {
+        Message { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn details(self, details: Vec<String>) -> Message {
+        Message { details, ..self }
+    }
+}
+
+impl From<Invalid> for Message {
+    fn from(invalid: Invalid) -> Message {
+        Message::new(invalid.cause).hint(invalid.hint)
+    }
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline)?;
+        self.details.iter().try_for_each(|line| write!(f, "\n  {line}"))?;
+        self.hint.iter().try_for_each(|hint| write!(f, "\n  hint: {hint}"))
+    }
+}
+
+/// `20 GiB`, `2 whole cards`, `8 GiB on each of 2 GPUs`.
+pub fn wanted(request: &Request) -> String {
+    match (request.memory, request.gpus) {
+        (memory, 1) => memory.to_string(),
+        (Memory::All, gpus) => format!("{gpus} whole cards"),
+        (memory, gpus) => format!("{memory} on each of {gpus} GPUs"),
+    }
+}
+
+/// `8.0 GiB on GPU 0 and 8.0 GiB on GPU 1`.
+pub fn seats(seats: &[Seat]) -> String {
+    let each: Vec<_> = seats.iter().map(|seat| format!("{} on GPU {}", seat.budget, seat.index)).collect();
+    each.join(" and ")
+}
+
+/// The card's name without the maker's.
+pub fn short_model(model: &str) -> &str {
+    model.trim_start_matches("NVIDIA ").trim_start_matches("GeForce ")
+}
+
+/// Explains a wait. `opening` starts the headline, as in `waiting for 8 GiB (2nd in line)`.
+pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Message {
+    let message = match (wait.obstacle, wait.closest.as_slice()) {
+        (Obstacle::Stale, _) => {
+            return Message::new(format!("{opening}. The GPU driver is not answering, so nothing is granted for now."))
+                .hint("running jobs are not affected; if nvidia-smi hangs too, the host's driver needs attention");
+        }
+        (_, []) => Message::new(format!("{opening}. No suitable card is in service.")),
+        (Obstacle::Unavailable, cards) => Message::new(format!("{opening}. Too few suitable cards are in service:"))
+            .details(cards.iter().map(card_line).collect()),
+        (Obstacle::Room, [card]) => {
+            let state = match request.memory {
+                Memory::All => "which is in use".to_owned(),
+                _ if card.single_process => "which is in exclusive-process mode and in use".to_owned(),
+                _ => format!("with {} available", card.available),
+            };
+            Message::new(format!("{opening}. Closest is GPU {}, {state}:", card.device.index))
+                .details(occupants(card, now))
+        }
+        (Obstacle::Room, cards) => {
+            let lines = cards.iter().flat_map(|card| {
+                let heading = format!("GPU {}, with {} available", card.device.index, card.available);
+                std::iter::once(heading).chain(occupants(card, now).into_iter().map(|line| format!("  {line}")))
+            });
+            Message::new(format!("{opening}. Closest are:")).details(lines.collect())
+        }
+    };
+    Message { hint: wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most())), ..message }
+}
+
+/// `waiting for 8 GiB (2nd in line)`.
+pub fn waiting_for(request: &Request, wait: &Wait) -> String {
+    format!("waiting for {} ({} in line)", wanted(request), ordinal(wait.place))
+}
+
+/// Who holds what on a card, a line each.
+fn occupants(card: &DeviceStatus, now: WallTime) -> Vec<String> {
+    let mut rows: Vec<(Mib, String)> = Vec::new();
+    for holder in card.holders.iter().take(NAMED) {
+        let mut text = format!("lease {}  {}  {}", holder.lease, holder.user, holder.name);
+        if holder.budget == Mib::ZERO {
+            text += "  (leased another card)";
+        } else if holder.charged > holder.budget {
+            text += &format!("  (over its {} budget)", holder.budget);
+        }
+        if let Some(ends_by) = holder.ends_by {
+            let secs = ends_by.since(now).as_secs() + 1;
+            let left = std::time::Duration::from_secs(if secs > 60 { secs.next_multiple_of(60) } else { secs });
+            text += &format!("  ends within {}", format_duration(left));
+        }
+        rows.push((holder.charged, text));
+    }
+    if let Some(rest) = card.holders.get(NAMED..).filter(|rest| !rest.is_empty()) {
+        rows.push((rest.iter().map(|holder| holder.charged).sum(), count(rest.len(), "more lease")));
+    }
+    if card.outside > Mib::ZERO || !card.outsiders.is_empty() {
+        rows.push((card.outside, format!("outside         {}", outsiders(card))));
+    }
+    let width = rows.iter().map(|(size, _)| size.to_string().len()).max().unwrap_or(0);
+    rows.into_iter().map(|(size, text)| format!("{size:>width$}  {text}")).collect()
+}
+
+/// Names what is behind a card's outside use.
+pub fn outsiders(card: &DeviceStatus) -> String {
+    let mut names: Vec<String> = (card.outsiders.iter().take(NAMED))
+        .map(|process| match (process.name.as_str(), process.compute) {
+            ("", _) => format!("PID {} (gone, or not visible from here)", process.pid),
+            (name, true) => format!("PID {} ({}, {name})", process.pid, process.user),
+            (name, false) => name.to_owned(),
+        })
+        .collect();
+    if card.outsiders.len() > NAMED {
+        names.push(format!("{} more", card.outsiders.len() - NAMED));
+    }
+    if names.is_empty() { "processes that the driver does not list".to_owned() } else { names.join(", ") }
+}
+
+fn card_line(card: &DeviceStatus) -> String {
+    let state = card.state.reason().map_or_else(|| format!("{} to lease", card.capacity), str::to_owned);
+    format!("GPU {} ({}): {state}", card.device.index, short_model(&card.device.model))
+}
+
+/// Says that this host has no GPU to lease, and what can be done without one.
+pub fn no_gpu(cause: &str) -> Message {
+    Message::new(cause)
+        .hint("--or-cpu runs the command with no GPU; --simulate 2x24G tries gpulease on simulated cards")
+}
+
+pub fn refusal(request: &Request, refusal: &Refusal) -> Message {
+    match refusal {
+        Refusal::NoGpu { cause } => no_gpu(cause),
+        Refusal::TooFew { matching, cards } => too_few(request, *matching, cards),
+        Refusal::TooLarge { cards } => too_large(request, cards),
+        Refusal::Nested { parent, room } => {
+            let smaller = room.map(|room| format!(", or ask for --mem {}", room.flag_at_most())).unwrap_or_default();
+            Message::new(format!(
+                "this command runs inside lease {parent}, and only that lease's end could make room for {}.",
+                wanted(request)
+            ))
+            .hint(format!("run it without `gpulease acquire` to share that lease's budget{smaller}"))
+        }
+    }
+}
+
+/// The request's limits on the choice of cards, as the user gave them.
+fn within(request: &Request) -> String {
+    let list = |entries: &[DeviceSelector]| entries.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+    let ids = (!request.gpu_ids.is_empty()).then(|| format!("--gpu-ids {}", list(&request.gpu_ids)));
+    let model = request.model.as_ref().map(|model| format!("--model {model}"));
+    let visible = request.visible.as_ref().map(|visible| format!("CUDA_VISIBLE_DEVICES={}", list(visible)));
+    let filters: Vec<String> = [ids, model, visible].into_iter().flatten().collect();
+    if filters.is_empty() { String::new() } else { format!(" within {}", filters.join(" and ")) }
+}
+
+fn too_few(request: &Request, matching: u32, cards: &[DeviceStatus]) -> Message {
+    let limit = within(request);
+    let headline = match matching {
+        0 => format!("this host has no usable card{limit}:"),
+        n => format!(
+            "{} GPUs were asked for, but this host has {}{limit}:",
+            request.gpus,
+            count(n as usize, "usable card")
+        ),
+    };
+    let hint = match matching {
+        0 if request.visible.is_some() => "unset CUDA_VISIBLE_DEVICES, or choose from the cards above".to_owned(),
+        0 if !limit.is_empty() => "choose from the cards above".to_owned(),
+        0 => "--or-cpu runs the command with no GPU".to_owned(),
+        n => format!("try --gpus {n}"),
+    };
+    Message::new(headline).details(cards.iter().map(card_line).collect()).hint(hint)
+}
+
+fn too_large(request: &Request, cards: &[DeviceStatus]) -> Message {
+    let limit = within(request);
+    let memory = request.memory;
+    match (request.gpus, cards.get(request.gpus as usize - 1)) {
+        (1, Some(card)) => {
+            // Two sizes that round alike would read as a contradiction.
+            let close = matches!(memory, Memory::Mib(size) if size - card.capacity < Mib(103));
+            let capacity = if close { card.capacity.exact() } else { card.capacity.to_string() };
+            let (index, model) = (card.device.index, short_model(&card.device.model));
+            Message::new(format!(
+                "no card{limit} can hold {memory}; the largest is GPU {index} ({model}), with {capacity} to lease."
+            ))
+            .hint("--mem all takes a whole card")
+        }
+        (gpus, smallest) => Message {
+            headline: format!("this host does not have {gpus} cards{limit} that can each hold {memory}:"),
+            details: cards.iter().map(card_line).collect(),
+            hint: smallest.map(|card| format!("--mem is per GPU; --mem {} fits", card.capacity.flag_at_most())),
+        },
+    }
+}

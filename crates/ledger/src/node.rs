@@ -1,0 +1,129 @@
+//! One host: its latest reading, the claims on its cards, and its queue.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpulease_core::accounting::{Account, Claim};
+use gpulease_core::{
+    DeviceReading, DeviceState, DeviceStatus, DeviceUuid, Holder, LeaseId, Mib, NodeName, NodeStatus, READING_MAX_AGE,
+    Reading, Tick,
+};
+
+use crate::book::Book;
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub name: NodeName,
+    pub up: bool,
+    pub simulated: bool,
+    /// Kept for display after it has gone stale.
+    pub reading: Option<Reading>,
+    /// `None` once the reading may no longer be granted on, whatever its age.
+    pub read_at: Option<Tick>,
+    pub claims: BTreeMap<DeviceUuid, Vec<Claim>>,
+    /// Waiters, by arrival.
+    pub queue: BTreeMap<u64, LeaseId>,
+    pub explained_at: Tick,
+}
+
+/// A card with its books drawn up.
+pub(crate) struct Card<'a> {
+    pub reading: &'a DeviceReading,
+    pub claims: &'a [Claim],
+    /// Nothing is available on a stale card.
+    pub account: Account,
+    pub fresh: bool,
+}
+
+impl Node {
+    pub fn new(name: NodeName) -> Node {
+        Node {
+            name,
+            up: false,
+            simulated: false,
+            reading: None,
+            read_at: None,
+            claims: BTreeMap::new(),
+            queue: BTreeMap::new(),
+            explained_at: Tick::default(),
+        }
+    }
+
+    pub fn record(&mut self, reading: Option<Reading>, now: Tick) {
+        self.read_at = reading.as_ref().map(|reading| now.before(reading.age));
+        if reading.is_some() {
+            self.reading = reading;
+        }
+    }
+
+    pub fn claims_on(&self, uuid: &DeviceUuid) -> &[Claim] {
+        self.claims.get(uuid).map_or(&[], Vec::as_slice)
+    }
+
+    /// Every lease that waits or holds memory here.
+    pub fn leases(&self) -> BTreeSet<LeaseId> {
+        self.claims.values().flatten().map(|claim| claim.lease).chain(self.queue.values().copied()).collect()
+    }
+
+    pub fn cards(&self, now: Tick) -> Vec<Card<'_>> {
+        let fresh = self.up && self.read_at.is_some_and(|read_at| now.since(read_at) <= READING_MAX_AGE);
+        let devices = self.reading.iter().flat_map(|reading| &reading.devices);
+        let cards = devices.map(|reading| {
+            let claims = self.claims_on(&reading.device.uuid);
+            let account = Account::new(reading, claims);
+            let available = if fresh { account.available } else { Mib::ZERO };
+            Card { reading, claims, account: Account { available, ..account }, fresh }
+        });
+        cards.collect()
+    }
+
+    pub fn status(&self, book: &Book, now: Tick) -> NodeStatus {
+        NodeStatus {
+            name: self.name.clone(),
+            up: self.up,
+            simulated: self.simulated,
+            driver_fault: self.reading.as_ref().and_then(|reading| reading.driver_fault.clone()),
+            devices: self.cards(now).iter().map(|card| card.status(book)).collect(),
+        }
+    }
+}
+
+impl Card<'_> {
+    pub fn status(&self, book: &Book) -> DeviceStatus {
+        let Card { reading, account, .. } = self;
+        let seated = self.claims.iter().map(|claim| (claim.lease, claim.budget));
+        let strays = (reading.usage.iter())
+            .filter(|usage| self.claims.iter().all(|claim| claim.lease != usage.lease))
+            .map(|usage| (usage.lease, Mib::ZERO));
+        let mut holders: Vec<Holder> = (seated.chain(strays))
+            .filter_map(|(id, budget)| {
+                let lease = book.lease(id)?;
+                Some(Holder {
+                    lease: id,
+                    user: lease.ticket.owner.name.clone(),
+                    name: lease.ticket.request.name.clone(),
+                    budget,
+                    charged: budget.max(reading.used_by(id)),
+                    ends_by: lease.ends_by(),
+                })
+            })
+            .collect();
+        holders.sort_by_key(|holder| (Reverse(holder.charged), holder.lease));
+        DeviceStatus {
+            device: reading.device.clone(),
+            state: match &reading.fault {
+                Some(fault) => DeviceState::Unavailable(fault.clone()),
+                None if self.fresh => DeviceState::Ready,
+                None => DeviceState::Stale,
+            },
+            single_process: reading.single_process,
+            attributable: reading.attributable,
+            capacity: account.capacity,
+            leased: account.leased,
+            outside: account.outside,
+            available: account.available,
+            holders,
+            outsiders: reading.outsiders.clone(),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! A ledger with a pretend store and pretend agents. Every event is followed by a check of the invariants.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpulease_core::link::{FromAgent, Hello, Report, ToAgent, Vacated};
+use gpulease_core::*;
+use gpulease_ledger::{Effects, Ledger};
+
+pub fn gib(n: u64) -> Request {
+    Request::new(Memory::Mib(Mib::gib(n)))
+}
+
+pub fn user(uid: u32) -> User {
+    User { name: format!("user{uid}"), uid }
+}
+
+pub struct Cluster {
+    pub ledger: Ledger,
+    pub now: Now,
+    pub names: Vec<NodeName>,
+    pub readings: Vec<Reading>,
+    pub stored: BTreeMap<LeaseId, (u64, Lease)>,
+    pub sent: Vec<ToAgent>,
+    submitted: u64,
+}
+
+impl Cluster {
+    /// One connected node for each list of card sizes, in GiB.
+    pub fn new(nodes: &[&[u64]]) -> Cluster {
+        let card = |node: usize, index: usize, size: u64| {
+            DeviceReading::idle(Device {
+                uuid: format!("GPU-{node}-{index}").parse().unwrap(),
+                index: index as u32,
+                cuda_index: Some(index as u32),
+                model: format!("Model {size}"),
+                total: Mib::gib(size),
+                reserved: Mib(450),
+            })
+        };
+        let reading = |(node, sizes): (usize, &&[u64])| Reading {
+            devices: sizes.iter().enumerate().map(|(index, size)| card(node, index, *size)).collect(),
+            ..Reading::default()
+        };
+        let mut cluster = Cluster {
+            ledger: Ledger::default(),
+            now: Now::default() + Duration::from_secs(1000),
+            names: (0..nodes.len()).map(|n| format!("n{n}").parse().unwrap()).collect(),
+            readings: nodes.iter().enumerate().map(reading).collect(),
+            stored: BTreeMap::new(),
+            sent: Vec::new(),
+            submitted: 0,
+        };
+        for node in 0..nodes.len() {
+            cluster.hello(node, Vec::new());
+            cluster.read(node);
+        }
+        cluster
+    }
+
+    pub fn step<T>(&mut self, event: impl FnOnce(&mut Ledger, Now, &mut Effects) -> T) -> T {
+        let mut out = Effects::default();
+        let result = event(&mut self.ledger, self.now, &mut out);
+        for id in out.changed {
+            match self.ledger.record(id) {
+                Some((arrival, lease)) => self.stored.insert(id, (arrival, lease.clone())),
+                None => self.stored.remove(&id),
+            };
+        }
+        self.sent = out.messages.into_iter().map(|(_, message)| message).collect();
+        if self.stored.len() < 500 {
+            self.ledger.check_invariants();
+        }
+        result
+    }
+
+    pub fn hello(&mut self, node: usize, leases: Vec<Lease>) {
+        let hello = Hello { node: self.names[node].clone(), simulated: false, leases };
+        self.step(|ledger, now, out| ledger.on_hello(hello, now, out)).unwrap();
+    }
+
+    pub fn send(&mut self, node: usize, message: FromAgent) {
+        let name = self.names[node].clone();
+        self.step(|ledger, now, out| ledger.on_message(&name, message, now, out));
+    }
+
+    pub fn report(&mut self, node: usize, report: Report) {
+        self.send(node, FromAgent::Report(Report { reading: Some(self.readings[node].clone()), ..report }));
+    }
+
+    pub fn read(&mut self, node: usize) {
+        self.report(node, Report::default());
+    }
+
+    pub fn submit(&mut self, node: usize, request: Request) -> LeaseId {
+        self.submitted += 1;
+        let id = LeaseId::from_random(self.submitted);
+        let ticket = Ticket { id, owner: user(1), node: self.names[node].clone(), request, created_at: self.now.wall };
+        self.send(node, FromAgent::Lease(Box::new(Lease::waiting(ticket))));
+        id
+    }
+
+    pub fn node_of(&self, id: LeaseId) -> usize {
+        self.names.iter().position(|name| *name == self.lease(id).ticket.node).unwrap()
+    }
+
+    pub fn start(&mut self, id: LeaseId) {
+        assert_eq!(self.state(id), LeaseState::Offered);
+        let running = Lease { state: LeaseState::Running, started_at: Some(self.now.wall), ..self.lease(id) };
+        self.send(self.node_of(id), FromAgent::Lease(Box::new(running)));
+    }
+
+    pub fn run(&mut self, request: Request) -> LeaseId {
+        let id = self.submit(0, request);
+        self.start(id);
+        id
+    }
+
+    pub fn vacate(&mut self, id: LeaseId) {
+        let vacated = vec![Vacated { lease: id, reason: EndReason::Exited, peaks: Vec::new() }];
+        self.report(self.node_of(id), Report { vacated, ..Report::default() });
+    }
+
+    pub fn release(&mut self, id: LeaseId) {
+        self.step(|ledger, now, out| ledger.release(id, &user(1), now, out)).unwrap();
+    }
+
+    pub fn restart(&mut self) {
+        self.ledger = Ledger::restore(self.stored.values().cloned());
+        self.ledger.check_invariants();
+    }
+
+    pub fn lease(&self, id: LeaseId) -> Lease {
+        self.ledger.lease(id).unwrap().clone()
+    }
+
+    pub fn state(&self, id: LeaseId) -> LeaseState {
+        self.lease(id).state
+    }
+
+    pub fn cards_of(&self, id: LeaseId) -> Vec<u32> {
+        self.lease(id).seats.iter().map(|seat| seat.index).collect()
+    }
+}

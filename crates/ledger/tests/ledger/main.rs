@@ -1,0 +1,5 @@
+//! The ledger, driven by a scripted agent in virtual time.
+
+mod cluster;
+mod properties;
+mod rules;

@@ -1,0 +1,183 @@
+use std::time::Duration;
+
+use gpulease_core::LeaseState::*;
+use gpulease_core::link::{FromAgent, Hello, Report, ToAgent, Vacated};
+use gpulease_core::*;
+use gpulease_ledger::{HISTORY_LIMIT, ReleaseError};
+
+use crate::cluster::{Cluster, gib, user};
+
+#[test]
+fn the_tightest_card_is_chosen() {
+    let mut c = Cluster::new(&[&[24, 12, 16]]);
+    let (first, second, third) = (c.run(gib(10)), c.run(gib(10)), c.run(gib(4)));
+    assert_eq!([c.cards_of(first), c.cards_of(second), c.cards_of(third)], [[1], [2], [2]]);
+}
+
+#[test]
+fn several_gpus_are_all_or_nothing_and_a_smaller_request_passes() {
+    let mut c = Cluster::new(&[&[24, 24]]);
+    let holder = c.run(gib(20));
+    let pair = c.submit(0, Request { gpus: 2, ..gib(10) });
+    assert_eq!((c.state(pair), c.cards_of(pair)), (Waiting, vec![]));
+    let small = c.run(gib(10));
+    c.vacate(holder);
+    assert_eq!((c.state(pair), c.cards_of(pair), c.state(small)), (Offered, vec![0, 1], Running));
+}
+
+#[test]
+fn a_waiter_starts_only_when_the_memory_is_really_back() {
+    let mut c = Cluster::new(&[&[24]]);
+    let (first, second) = (c.run(gib(20)), c.submit(0, gib(20)));
+    c.readings[0].devices[0].outside = Mib::gib(20);
+    c.vacate(first);
+    assert_eq!((c.state(first), c.state(second)), (Ended, Waiting));
+    c.readings[0].devices[0].outside = Mib::ZERO;
+    c.read(0);
+    assert_eq!(c.state(second), Offered);
+}
+
+#[test]
+fn an_ending_with_no_reading_grants_nothing() {
+    let mut c = Cluster::new(&[&[24]]);
+    let (first, second) = (c.run(gib(20)), c.submit(0, gib(20)));
+    let vacated = vec![Vacated { lease: first, reason: EndReason::Exited, peaks: vec![Mib(7)] }];
+    c.send(0, FromAgent::Report(Report { vacated, ..Report::default() }));
+    assert_eq!((c.state(first), c.lease(first).peak(), c.state(second)), (Ended, Mib(7), Waiting));
+}
+
+#[test]
+fn a_declined_offer_returns_to_its_place() {
+    let mut c = Cluster::new(&[&[24]]);
+    let (first, second) = (c.submit(0, gib(20)), c.submit(0, gib(20)));
+    c.readings[0].devices[0].outside = Mib::gib(18);
+    c.report(0, Report { declined: vec![first], ..Report::default() });
+    assert!(matches!(&c.sent[0], ToAgent::Waiting(id, wait) if *id == first && wait.place == 1));
+    c.readings[0].devices[0].outside = Mib::ZERO;
+    c.read(0);
+    assert_eq!((c.state(first), c.state(second)), (Offered, Waiting));
+}
+
+#[test]
+fn a_reading_older_than_five_seconds_grants_nothing() {
+    let mut c = Cluster::new(&[&[24]]);
+    c.now = c.now + Duration::from_millis(5001);
+    let id = c.submit(0, gib(1));
+    assert!(matches!(&c.sent[..], [ToAgent::Waiting(_, wait)] if wait.obstacle == Obstacle::Stale));
+    c.readings[0].age = Duration::from_secs(6);
+    c.read(0);
+    assert_eq!(c.state(id), Waiting);
+    c.readings[0].age = Duration::ZERO;
+    c.read(0);
+    assert_eq!(c.state(id), Offered);
+}
+
+#[test]
+fn silence_frees_nothing() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.run(gib(20));
+    c.ledger.on_disconnect(&c.names[0]);
+    c.now = c.now + Duration::from_secs(86_400);
+    c.hello(0, Vec::new());
+    assert_eq!(c.sent, [ToAgent::Lease(Box::new(c.lease(id)))], "the agent is asked about it");
+    assert_eq!(c.state(id), Running);
+}
+
+#[test]
+fn a_release_holds_the_budget_until_the_agent_frees_it_and_outlives_a_restart() {
+    let mut c = Cluster::new(&[&[24]]);
+    let (id, next) = (c.run(gib(20)), c.submit(0, gib(20)));
+    let agents_view = vec![c.lease(id), c.lease(next)];
+    let refused = c.step(|ledger, now, out| ledger.release(id, &user(2), now, out));
+    assert_eq!(refused, Err(ReleaseError::NotOwner { lease: id, owner: "user1".into() }));
+    c.release(id);
+    c.restart();
+    c.hello(0, agents_view);
+    assert!(matches!(&c.sent[..], [ToAgent::Lease(lease)] if lease.state == Ending));
+    c.read(0);
+    assert_eq!(c.state(next), Waiting);
+    c.vacate(id);
+    assert_eq!((c.lease(id).end_reason, c.state(next)), (Some(EndReason::Released), Offered));
+}
+
+#[test]
+fn waiters_keep_their_places_across_a_restart() {
+    let mut c = Cluster::new(&[&[24]]);
+    let (holder, first, second) = (c.run(gib(20)), c.submit(0, gib(20)), c.submit(0, gib(20)));
+    c.restart();
+    c.hello(0, vec![c.lease(second), c.lease(first), c.lease(holder)]);
+    c.vacate(holder);
+    assert_eq!((c.state(first), c.state(second)), (Offered, Waiting));
+}
+
+#[test]
+fn an_emptied_database_learns_the_leases_from_the_agent() {
+    let mut c = Cluster::new(&[&[24]]);
+    let holder = c.run(gib(20));
+    let agents_view = vec![c.lease(holder)];
+    c.stored.clear();
+    c.restart();
+    c.hello(0, agents_view);
+    c.read(0);
+    let next = c.submit(0, gib(20));
+    assert_eq!((c.state(holder), c.state(next)), (Running, Waiting));
+}
+
+#[test]
+fn a_repeated_request_is_one_lease_and_an_ended_one_stays_ended() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.submit(0, gib(8));
+    let again = FromAgent::Lease(Box::new(Lease::waiting(c.lease(id).ticket)));
+    c.send(0, again.clone());
+    assert_eq!(c.ledger.live_leases(0).count(), 1);
+    c.vacate(id);
+    c.send(0, again);
+    assert_eq!(c.sent, [ToAgent::Ended(id, EndReason::Exited)]);
+}
+
+#[test]
+fn an_agent_speaks_only_for_its_own_node() {
+    let mut c = Cluster::new(&[&[24], &[24]]);
+    let id = c.run(gib(8));
+    let vacated = vec![Vacated { lease: id, reason: EndReason::Lost, peaks: Vec::new() }];
+    c.report(1, Report { vacated, ..Report::default() });
+    assert_eq!(c.state(id), Running);
+    let twin = Hello { node: c.names[0].clone(), simulated: false, leases: Vec::new() };
+    assert!(c.step(|ledger, now, out| ledger.on_hello(twin, now, out)).is_err());
+}
+
+#[test]
+fn a_nested_request_is_refused_only_if_its_ancestors_are_in_the_way() {
+    let mut c = Cluster::new(&[&[24]]);
+    let outer = c.run(gib(10));
+    let inner = c.run(Request { parent: Some(outer), ..gib(8) });
+    c.run(gib(5));
+    let patient = c.submit(0, Request { parent: Some(inner), ..gib(4) });
+    assert_eq!(c.state(patient), Waiting);
+    let hopeless = c.submit(0, Request { parent: Some(inner), ..gib(8) });
+    assert_eq!(c.sent, [ToAgent::Refused(hopeless, Refusal::Nested { parent: inner, room: Some(Mib(5449)) })]);
+}
+
+#[test]
+fn an_unchanged_wait_is_explained_once() {
+    let mut c = Cluster::new(&[&[24, 8]]);
+    c.run(gib(20));
+    c.submit(0, gib(10));
+    let [ToAgent::Waiting(_, wait)] = &c.sent[..] else { panic!("{:?}", c.sent) };
+    assert_eq!((wait.closest[0].device.index, wait.starts_now), (0, Some(Mib(7661))));
+    c.now = c.now + Duration::from_secs(1);
+    c.read(0);
+    assert_eq!(c.sent, []);
+}
+
+#[test]
+fn history_is_bounded_in_memory_and_in_the_store() {
+    let mut c = Cluster::new(&[&[24]]);
+    for _ in 0..HISTORY_LIMIT + 10 {
+        let id = c.submit(0, gib(1));
+        c.vacate(id);
+    }
+    c.ledger.check_invariants();
+    assert_eq!(c.stored.len(), HISTORY_LIMIT);
+    assert!(c.ledger.lease(LeaseId::from_random(10)).is_none() && c.ledger.lease(LeaseId::from_random(11)).is_some());
+}

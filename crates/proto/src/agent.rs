@@ -1,0 +1,148 @@
+//! Conversions for `agent.proto`.
+
+use gpulease_core::link::{FromAgent, Hello, PROTOCOL_VERSION, Report, ToAgent, Vacated};
+use gpulease_core::{DeviceReading, Invalid, Mib, Reading, Usage};
+
+use crate::fields::{from_duration, list, optional_text, required, to_duration, try_list};
+use crate::lease::{from_reason, to_reason};
+use crate::v1::{self, device_reading, join_request, join_response};
+
+impl From<Hello> for v1::JoinRequest {
+    fn from(Hello { node, simulated, leases }: Hello) -> Self {
+        let hello =
+            v1::Hello { protocol_version: PROTOCOL_VERSION, node: node.to_string(), simulated, leases: list(leases) };
+        v1::JoinRequest { kind: Some(join_request::Kind::Hello(hello)) }
+    }
+}
+
+impl TryFrom<v1::Hello> for Hello {
+    type Error = Invalid;
+    fn try_from(hello: v1::Hello) -> Result<Self, Invalid> {
+        Ok(Hello { node: hello.node.parse()?, simulated: hello.simulated, leases: try_list(hello.leases)? })
+    }
+}
+
+impl From<FromAgent> for v1::JoinRequest {
+    fn from(message: FromAgent) -> Self {
+        let kind = match message {
+            FromAgent::Lease(lease) => join_request::Kind::Lease((*lease).into()),
+            FromAgent::Report(report) => join_request::Kind::Report(v1::Report {
+                reading: report.reading.map(Into::into),
+                declined_lease_ids: list(report.declined),
+                vacated: list(report.vacated),
+            }),
+        };
+        v1::JoinRequest { kind: Some(kind) }
+    }
+}
+
+impl v1::JoinRequest {
+    /// `None` for a kind that has no meaning after the first message.
+    pub fn into_message(self) -> Result<Option<FromAgent>, Invalid> {
+        Ok(match self.kind {
+            Some(join_request::Kind::Lease(lease)) => Some(FromAgent::Lease(Box::new(lease.try_into()?))),
+            Some(join_request::Kind::Report(report)) => Some(FromAgent::Report(Report {
+                reading: report.reading.map(TryInto::try_into).transpose()?,
+                declined: try_list(report.declined_lease_ids)?,
+                vacated: try_list(report.vacated)?,
+            })),
+            Some(join_request::Kind::Hello(_)) | None => None,
+        })
+    }
+}
+
+impl From<ToAgent> for v1::JoinResponse {
+    fn from(message: ToAgent) -> Self {
+        use join_response::{Ended, Kind, Refused, Waiting};
+        let kind = match message {
+            ToAgent::Lease(lease) => Kind::Lease((*lease).into()),
+            ToAgent::Waiting(id, wait) => Kind::Waiting(Waiting { lease_id: id.into(), wait: Some(wait.into()) }),
+            ToAgent::Refused(id, refusal) => {
+                Kind::Refused(Refused { lease_id: id.into(), refusal: Some(refusal.into()) })
+            }
+            ToAgent::Ended(id, reason) => Kind::Ended(Ended { lease_id: id.into(), reason: to_reason(reason) }),
+        };
+        v1::JoinResponse { kind: Some(kind) }
+    }
+}
+
+impl v1::JoinResponse {
+    /// `None` for a kind from a later version.
+    pub fn into_message(self) -> Result<Option<ToAgent>, Invalid> {
+        use join_response::Kind;
+        let Some(kind) = self.kind else { return Ok(None) };
+        Ok(Some(match kind {
+            Kind::Lease(lease) => ToAgent::Lease(Box::new(lease.try_into()?)),
+            Kind::Waiting(it) => ToAgent::Waiting(it.lease_id.parse()?, required(it.wait, "wait")?),
+            Kind::Refused(it) => ToAgent::Refused(it.lease_id.parse()?, required(it.refusal, "refusal")?),
+            Kind::Ended(it) => ToAgent::Ended(it.lease_id.parse()?, from_reason(it.reason)),
+        }))
+    }
+}
+
+impl From<Vacated> for v1::Vacated {
+    fn from(Vacated { lease, reason, peaks }: Vacated) -> Self {
+        v1::Vacated {
+            lease_id: lease.into(),
+            reason: to_reason(reason),
+            peaks_mib: peaks.iter().map(|peak| peak.0).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Vacated> for Vacated {
+    type Error = Invalid;
+    fn try_from(vacated: v1::Vacated) -> Result<Self, Invalid> {
+        let peaks = vacated.peaks_mib.into_iter().map(Mib).collect();
+        Ok(Vacated { lease: vacated.lease_id.parse()?, reason: from_reason(vacated.reason), peaks })
+    }
+}
+
+impl From<Reading> for v1::Reading {
+    fn from(Reading { devices, driver_fault, age }: Reading) -> Self {
+        v1::Reading { devices: list(devices), driver_fault: driver_fault.unwrap_or_default(), age: to_duration(age) }
+    }
+}
+
+impl TryFrom<v1::Reading> for Reading {
+    type Error = Invalid;
+    fn try_from(reading: v1::Reading) -> Result<Self, Invalid> {
+        Ok(Reading {
+            devices: try_list(reading.devices)?,
+            driver_fault: optional_text(&reading.driver_fault),
+            age: from_duration(reading.age)?.unwrap_or_default(),
+        })
+    }
+}
+
+impl From<DeviceReading> for v1::DeviceReading {
+    fn from(card: DeviceReading) -> Self {
+        let usage = |usage: Usage| device_reading::Usage { lease_id: usage.lease.into(), used_mib: usage.used.0 };
+        v1::DeviceReading {
+            device: Some(card.device.into()),
+            fault: card.fault.unwrap_or_default(),
+            single_process: card.single_process,
+            attributable: card.attributable,
+            usage: card.usage.into_iter().map(usage).collect(),
+            outside_mib: card.outside.0,
+            outsiders: list(card.outsiders),
+        }
+    }
+}
+
+impl TryFrom<v1::DeviceReading> for DeviceReading {
+    type Error = Invalid;
+    fn try_from(card: v1::DeviceReading) -> Result<Self, Invalid> {
+        let usage =
+            |usage: device_reading::Usage| Ok(Usage { lease: usage.lease_id.parse()?, used: Mib(usage.used_mib) });
+        Ok(DeviceReading {
+            device: required(card.device, "device")?,
+            fault: optional_text(&card.fault),
+            single_process: card.single_process,
+            attributable: card.attributable,
+            usage: card.usage.into_iter().map(usage).collect::<Result<_, Invalid>>()?,
+            outside: Mib(card.outside_mib),
+            outsiders: list(card.outsiders),
+        })
+    }
+}

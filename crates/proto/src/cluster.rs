@@ -1,0 +1,144 @@
+//! Conversions for `cluster.proto`.
+
+use gpulease_core::{Device, DeviceState, DeviceStatus, Holder, Invalid, Mib, NodeStatus, Outsider};
+
+use crate::fields::{from_timestamp, list, optional_text, required, text, to_timestamp, try_list};
+use crate::v1;
+
+impl From<NodeStatus> for v1::Node {
+    fn from(node: NodeStatus) -> Self {
+        v1::Node {
+            name: node.name.to_string(),
+            state: if node.up { v1::NodeState::Up } else { v1::NodeState::Down }.into(),
+            simulated: node.simulated,
+            driver_fault: node.driver_fault.unwrap_or_default(),
+            devices: list(node.devices),
+        }
+    }
+}
+
+impl TryFrom<v1::Node> for NodeStatus {
+    type Error = Invalid;
+    fn try_from(node: v1::Node) -> Result<Self, Invalid> {
+        Ok(NodeStatus {
+            name: node.name.parse()?,
+            up: node.state() == v1::NodeState::Up,
+            simulated: node.simulated,
+            driver_fault: optional_text(&node.driver_fault),
+            devices: try_list(node.devices)?,
+        })
+    }
+}
+
+impl From<Device> for v1::Device {
+    fn from(device: Device) -> Self {
+        v1::Device {
+            uuid: device.uuid.to_string(),
+            index: device.index,
+            cuda_index: device.cuda_index,
+            model: device.model,
+            total_mib: device.total.0,
+            reserved_mib: device.reserved.0,
+        }
+    }
+}
+
+impl TryFrom<v1::Device> for Device {
+    type Error = Invalid;
+    fn try_from(device: v1::Device) -> Result<Self, Invalid> {
+        Ok(Device {
+            uuid: device.uuid.parse()?,
+            index: device.index,
+            cuda_index: device.cuda_index,
+            model: text(&device.model),
+            total: Mib(device.total_mib),
+            reserved: Mib(device.reserved_mib),
+        })
+    }
+}
+
+impl From<DeviceStatus> for v1::DeviceStatus {
+    fn from(card: DeviceStatus) -> Self {
+        let (state, fault) = match card.state {
+            DeviceState::Ready => (v1::DeviceState::Ready, String::new()),
+            DeviceState::Stale => (v1::DeviceState::Stale, String::new()),
+            DeviceState::Unavailable(fault) => (v1::DeviceState::Unavailable, fault),
+        };
+        v1::DeviceStatus {
+            device: Some(card.device.into()),
+            state: state.into(),
+            fault,
+            single_process: card.single_process,
+            attributable: card.attributable,
+            capacity_mib: card.capacity.0,
+            leased_mib: card.leased.0,
+            outside_mib: card.outside.0,
+            available_mib: card.available.0,
+            holders: list(card.holders),
+            outsiders: list(card.outsiders),
+        }
+    }
+}
+
+impl TryFrom<v1::DeviceStatus> for DeviceStatus {
+    type Error = Invalid;
+    fn try_from(card: v1::DeviceStatus) -> Result<Self, Invalid> {
+        Ok(DeviceStatus {
+            state: match card.state() {
+                v1::DeviceState::Ready => DeviceState::Ready,
+                v1::DeviceState::Stale => DeviceState::Stale,
+                v1::DeviceState::Unavailable | v1::DeviceState::Unspecified => {
+                    DeviceState::Unavailable(text(&card.fault))
+                }
+            },
+            device: required(card.device, "device")?,
+            single_process: card.single_process,
+            attributable: card.attributable,
+            capacity: Mib(card.capacity_mib),
+            leased: Mib(card.leased_mib),
+            outside: Mib(card.outside_mib),
+            available: Mib(card.available_mib),
+            holders: try_list(card.holders)?,
+            outsiders: list(card.outsiders),
+        })
+    }
+}
+
+impl From<Holder> for v1::Holder {
+    fn from(holder: Holder) -> Self {
+        v1::Holder {
+            lease_id: holder.lease.into(),
+            user: holder.user,
+            name: holder.name,
+            budget_mib: holder.budget.0,
+            charged_mib: holder.charged.0,
+            ends_by: holder.ends_by.map(to_timestamp),
+        }
+    }
+}
+
+impl TryFrom<v1::Holder> for Holder {
+    type Error = Invalid;
+    fn try_from(holder: v1::Holder) -> Result<Self, Invalid> {
+        Ok(Holder {
+            lease: holder.lease_id.parse()?,
+            user: text(&holder.user),
+            name: text(&holder.name),
+            budget: Mib(holder.budget_mib),
+            charged: Mib(holder.charged_mib),
+            ends_by: holder.ends_by.map(from_timestamp),
+        })
+    }
+}
+
+impl From<Outsider> for v1::Outsider {
+    fn from(Outsider { pid, user, name, used, compute }: Outsider) -> Self {
+        v1::Outsider { pid, user, name, used_mib: used.map(|used| used.0), compute }
+    }
+}
+
+impl From<v1::Outsider> for Outsider {
+    fn from(v1::Outsider { pid, user, name, used_mib, compute }: v1::Outsider) -> Self {
+        Outsider { pid, user: text(&user), name: text(&name), used: used_mib.map(Mib), compute }
+    }
+}

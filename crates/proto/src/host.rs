@@ -1,0 +1,160 @@
+//! Conversions for `host.proto`.
+
+use gpulease_core::hold::{Closed, FromWrapper, Grant, HostInfo, MAX_LEFTOVERS, Open, Running, ToWrapper};
+use gpulease_core::{Invalid, Mib, ProcessId, SimulatedCards, Simulation};
+
+use crate::fields::{from_duration, list, malformed, optional_text, required, text, to_duration, try_list};
+use crate::lease::{from_reason, to_reason};
+use crate::v1::{self, hold_request, hold_response};
+
+impl From<HostInfo> for v1::DescribeResponse {
+    fn from(HostInfo { node, user, version, simulation }: HostInfo) -> Self {
+        v1::DescribeResponse { node: node.to_string(), user, version, simulation: simulation.map(Into::into) }
+    }
+}
+
+impl TryFrom<v1::DescribeResponse> for HostInfo {
+    type Error = Invalid;
+    fn try_from(host: v1::DescribeResponse) -> Result<Self, Invalid> {
+        let simulation = host.simulation.map(TryInto::try_into).transpose()?;
+        Ok(HostInfo { node: host.node.parse()?, user: text(&host.user), version: text(&host.version), simulation })
+    }
+}
+
+impl From<Simulation> for v1::Simulation {
+    fn from(Simulation { cards, world }: Simulation) -> Self {
+        v1::Simulation { cards_mib: cards.sizes().iter().map(|size| size.0).collect(), world }
+    }
+}
+
+impl TryFrom<v1::Simulation> for Simulation {
+    type Error = Invalid;
+    fn try_from(v1::Simulation { cards_mib, world }: v1::Simulation) -> Result<Self, Invalid> {
+        Ok(Simulation { cards: SimulatedCards::new(cards_mib.into_iter().map(Mib).collect())?, world })
+    }
+}
+
+impl From<ProcessId> for v1::Process {
+    fn from(ProcessId { pid, start }: ProcessId) -> Self {
+        v1::Process { pid, start }
+    }
+}
+
+impl TryFrom<v1::Process> for ProcessId {
+    type Error = Invalid;
+    fn try_from(v1::Process { pid, start }: v1::Process) -> Result<Self, Invalid> {
+        match i32::try_from(pid) {
+            Ok(1..) => Ok(ProcessId { pid, start }),
+            _ => Err(malformed(format!("{pid} is not a PID"))),
+        }
+    }
+}
+
+impl From<FromWrapper> for v1::HoldRequest {
+    fn from(message: FromWrapper) -> Self {
+        use hold_request::Kind;
+        let kind = match message {
+            FromWrapper::Open(open) => Kind::Open(hold_request::Open {
+                lease_id: open.lease.into(),
+                request: Some(open.request.into()),
+                start: open.start,
+                impatient: open.impatient,
+                running: open.running.map(|running| hold_request::Running {
+                    devices: list(running.seats),
+                    command: Some(running.command.into()),
+                    elapsed: to_duration(running.elapsed),
+                }),
+            }),
+            FromWrapper::Attach(process) => Kind::Attach(process.into()),
+            FromWrapper::Finish { reason, leftovers } => {
+                Kind::Finish(hold_request::Finish { reason: to_reason(reason), leftovers: list(leftovers) })
+            }
+        };
+        v1::HoldRequest { kind: Some(kind) }
+    }
+}
+
+impl v1::HoldRequest {
+    /// `None` for a kind from a later version.
+    pub fn into_message(self) -> Result<Option<FromWrapper>, Invalid> {
+        use hold_request::Kind;
+        let Some(kind) = self.kind else { return Ok(None) };
+        Ok(Some(match kind {
+            Kind::Open(open) => FromWrapper::Open(Box::new(Open {
+                lease: open.lease_id.parse()?,
+                request: required(open.request, "request")?,
+                start: open.start,
+                impatient: open.impatient,
+                running: open.running.map(TryInto::try_into).transpose()?,
+            })),
+            Kind::Attach(process) => FromWrapper::Attach(process.try_into()?),
+            Kind::Finish(finish) if finish.leftovers.len() > MAX_LEFTOVERS => {
+                return Err(malformed("too many leftovers"));
+            }
+            Kind::Finish(finish) => {
+                FromWrapper::Finish { reason: from_reason(finish.reason), leftovers: try_list(finish.leftovers)? }
+            }
+        }))
+    }
+}
+
+impl TryFrom<hold_request::Running> for Running {
+    type Error = Invalid;
+    fn try_from(running: hold_request::Running) -> Result<Self, Invalid> {
+        Ok(Running {
+            seats: try_list(running.devices)?,
+            command: required(running.command, "command")?,
+            elapsed: from_duration(running.elapsed)?.unwrap_or_default(),
+        })
+    }
+}
+
+impl From<ToWrapper> for v1::HoldResponse {
+    fn from(message: ToWrapper) -> Self {
+        use hold_response::Kind;
+        let kind = match message {
+            ToWrapper::Waiting(wait) => Kind::Waiting(wait.into()),
+            ToWrapper::Refused(refusal) => Kind::Refused(refusal.into()),
+            ToWrapper::Granted(grant) => Kind::Granted(hold_response::Granted {
+                devices: list(grant.seats),
+                cuda_indices: grant.cuda_indices,
+                host_gpus: grant.host_gpus,
+                simulation: grant.simulation.map(Into::into),
+            }),
+            ToWrapper::Attached => Kind::Attached(hold_response::Attached {}),
+            ToWrapper::Stop(reason) => Kind::Stop(to_reason(reason)),
+            ToWrapper::Closed(closed) => Kind::Closed(hold_response::Closed {
+                reason: to_reason(closed.reason),
+                peak_mib: closed.peak.0,
+                failure: closed.failure.unwrap_or_default(),
+            }),
+        };
+        v1::HoldResponse { kind: Some(kind) }
+    }
+}
+
+impl v1::HoldResponse {
+    /// `None` for a kind from a later version.
+    pub fn into_message(self) -> Result<Option<ToWrapper>, Invalid> {
+        use hold_response::Kind;
+        let Some(kind) = self.kind else { return Ok(None) };
+        Ok(Some(match kind {
+            Kind::Waiting(wait) => ToWrapper::Waiting(wait.try_into()?),
+            Kind::Refused(refusal) => ToWrapper::Refused(refusal.try_into()?),
+            Kind::Granted(grant) if grant.devices.is_empty() => return Err(malformed("the grant has no device")),
+            Kind::Granted(grant) => ToWrapper::Granted(Grant {
+                seats: try_list(grant.devices)?,
+                cuda_indices: grant.cuda_indices,
+                host_gpus: grant.host_gpus,
+                simulation: grant.simulation.map(TryInto::try_into).transpose()?,
+            }),
+            Kind::Attached(_) => ToWrapper::Attached,
+            Kind::Stop(reason) => ToWrapper::Stop(from_reason(reason)),
+            Kind::Closed(closed) => ToWrapper::Closed(Closed {
+                reason: from_reason(closed.reason),
+                peak: Mib(closed.peak_mib),
+                failure: optional_text(&closed.failure),
+            }),
+        }))
+    }
+}

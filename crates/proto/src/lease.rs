@@ -1,0 +1,244 @@
+//! Conversions for `lease.proto`.
+
+use gpulease_core::{
+    DeviceSelector, EndReason, Invalid, Lease, LeaseState, Memory, Mib, Obstacle, Outlook, Refusal, Request, Seat,
+    Ticket, User, Wait,
+};
+
+use crate::fields::{
+    from_duration, from_timestamp, list, malformed, required, text, to_duration, to_timestamp, try_list,
+};
+use crate::v1::{self, explain_response, refusal, request};
+
+impl From<Request> for v1::Request {
+    fn from(request: Request) -> Self {
+        let ids = |entries: Vec<DeviceSelector>| entries.iter().map(ToString::to_string).collect();
+        v1::Request {
+            memory: Some(match request.memory {
+                Memory::Mib(size) => request::Memory::MemMib(size.0),
+                Memory::Share(share) => request::Memory::MemBasisPoints(share),
+                Memory::All => request::Memory::MemAll(true),
+            }),
+            gpus: request.gpus,
+            gpu_ids: ids(request.gpu_ids),
+            visible: request.visible.map(|visible| v1::VisibleDevices { ids: ids(visible) }),
+            model: request.model.unwrap_or_default(),
+            name: request.name,
+            time_limit: request.time_limit.and_then(to_duration),
+            linger: to_duration(request.linger),
+            grace: to_duration(request.grace),
+            parent_lease_id: request.parent.map(String::from).unwrap_or_default(),
+        }
+    }
+}
+
+impl TryFrom<v1::Request> for Request {
+    type Error = Invalid;
+    fn try_from(request: v1::Request) -> Result<Self, Invalid> {
+        let selectors = |ids: Vec<String>| ids.iter().map(|id| id.parse()).collect::<Result<Vec<_>, _>>();
+        let memory = match request.memory {
+            Some(request::Memory::MemMib(mib)) => Memory::Mib(Mib(mib)),
+            Some(request::Memory::MemBasisPoints(share)) => Memory::Share(share),
+            Some(request::Memory::MemAll(true)) => Memory::All,
+            Some(request::Memory::MemAll(false)) | None => {
+                return Err(Invalid::new("the request has no size", "set mem_mib, mem_basis_points or mem_all"));
+            }
+        };
+        let parent = Some(request.parent_lease_id).filter(|id| !id.is_empty());
+        Request {
+            memory,
+            gpus: request.gpus.max(1),
+            gpu_ids: selectors(request.gpu_ids)?,
+            visible: request.visible.map(|visible| selectors(visible.ids)).transpose()?,
+            model: Some(request.model).filter(|model| !model.is_empty()),
+            name: request.name,
+            time_limit: from_duration(request.time_limit)?,
+            linger: from_duration(request.linger)?.unwrap_or(Request::DEFAULT_LINGER),
+            grace: from_duration(request.grace)?.unwrap_or(Request::DEFAULT_GRACE),
+            parent: parent.map(|id| id.parse()).transpose()?,
+        }
+        .validated()
+    }
+}
+
+impl From<Lease> for v1::Lease {
+    fn from(lease: Lease) -> Self {
+        let state = match lease.state {
+            LeaseState::Waiting | LeaseState::Offered => v1::LeaseState::Waiting,
+            LeaseState::Granted => v1::LeaseState::Granted,
+            LeaseState::Running => v1::LeaseState::Running,
+            LeaseState::Ending => v1::LeaseState::Ending,
+            LeaseState::Ended => v1::LeaseState::Ended,
+        };
+        v1::Lease {
+            id: lease.ticket.id.into(),
+            state: state.into(),
+            user: lease.ticket.owner.name,
+            uid: lease.ticket.owner.uid,
+            node: lease.ticket.node.to_string(),
+            request: Some(lease.ticket.request.into()),
+            devices: list(lease.seats),
+            created_at: Some(to_timestamp(lease.ticket.created_at)),
+            started_at: lease.started_at.map(to_timestamp),
+            ended_at: lease.ended_at.map(to_timestamp),
+            end_reason: lease.end_reason.map_or(0, to_reason),
+        }
+    }
+}
+
+impl TryFrom<v1::Lease> for Lease {
+    type Error = Invalid;
+    fn try_from(lease: v1::Lease) -> Result<Self, Invalid> {
+        let state = match lease.state() {
+            v1::LeaseState::Unspecified => return Err(malformed("the lease has no state")),
+            v1::LeaseState::Waiting if lease.devices.is_empty() => LeaseState::Waiting,
+            v1::LeaseState::Waiting => LeaseState::Offered,
+            v1::LeaseState::Granted => LeaseState::Granted,
+            v1::LeaseState::Running => LeaseState::Running,
+            v1::LeaseState::Ending => LeaseState::Ending,
+            v1::LeaseState::Ended => LeaseState::Ended,
+        };
+        Lease {
+            ticket: Ticket {
+                id: lease.id.parse()?,
+                owner: User { name: text(&lease.user), uid: lease.uid },
+                node: lease.node.parse()?,
+                request: required(lease.request, "request")?,
+                created_at: lease.created_at.map(from_timestamp).unwrap_or_default(),
+            },
+            state,
+            seats: try_list(lease.devices)?,
+            started_at: lease.started_at.map(from_timestamp),
+            ended_at: lease.ended_at.map(from_timestamp),
+            end_reason: (state >= LeaseState::Ending).then(|| from_reason(lease.end_reason)),
+        }
+        .validated()
+    }
+}
+
+impl From<Seat> for v1::LeaseDevice {
+    fn from(seat: Seat) -> Self {
+        v1::LeaseDevice {
+            node: seat.node.to_string(),
+            uuid: seat.uuid.to_string(),
+            index: seat.index,
+            budget_mib: seat.budget.0,
+            used_mib: seat.used.0,
+            peak_mib: seat.peak.0,
+        }
+    }
+}
+
+impl TryFrom<v1::LeaseDevice> for Seat {
+    type Error = Invalid;
+    fn try_from(device: v1::LeaseDevice) -> Result<Self, Invalid> {
+        let seat = Seat::new(device.node.parse()?, device.uuid.parse()?, device.index, Mib(device.budget_mib));
+        Ok(Seat { used: Mib(device.used_mib), peak: Mib(device.peak_mib), ..seat })
+    }
+}
+
+const REASONS: &[(EndReason, v1::EndReason)] = &[
+    (EndReason::Exited, v1::EndReason::Exited),
+    (EndReason::Released, v1::EndReason::Released),
+    (EndReason::TimeLimit, v1::EndReason::TimeLimit),
+    (EndReason::Cancelled, v1::EndReason::Cancelled),
+    (EndReason::Refused, v1::EndReason::Refused),
+    (EndReason::Lost, v1::EndReason::Lost),
+    (EndReason::Failed, v1::EndReason::Failed),
+];
+
+pub(crate) fn to_reason(reason: EndReason) -> i32 {
+    REASONS.iter().find(|(own, _)| *own == reason).map_or(0, |(_, wire)| (*wire).into())
+}
+
+/// A reason from a later version reads as `Lost`: the lease ended, and this build cannot say how.
+pub(crate) fn from_reason(reason: i32) -> EndReason {
+    REASONS.iter().find(|(_, wire)| i32::from(*wire) == reason).map_or(EndReason::Lost, |(own, _)| *own)
+}
+
+impl From<Wait> for v1::Wait {
+    fn from(wait: Wait) -> Self {
+        let obstacle = match wait.obstacle {
+            Obstacle::Room => v1::Obstacle::Room,
+            Obstacle::Stale => v1::Obstacle::Stale,
+            Obstacle::Unavailable => v1::Obstacle::Unavailable,
+        };
+        let starts_now_mib = wait.starts_now.map(|size| size.0);
+        v1::Wait { place: wait.place, obstacle: obstacle.into(), closest: list(wait.closest), starts_now_mib }
+    }
+}
+
+impl TryFrom<v1::Wait> for Wait {
+    type Error = Invalid;
+    fn try_from(wait: v1::Wait) -> Result<Self, Invalid> {
+        let obstacle = match wait.obstacle() {
+            v1::Obstacle::Room | v1::Obstacle::Unspecified => Obstacle::Room,
+            v1::Obstacle::Stale => Obstacle::Stale,
+            v1::Obstacle::Unavailable => Obstacle::Unavailable,
+        };
+        Ok(Wait {
+            place: wait.place,
+            obstacle,
+            closest: try_list(wait.closest)?,
+            starts_now: wait.starts_now_mib.map(Mib),
+        })
+    }
+}
+
+impl From<Refusal> for v1::Refusal {
+    fn from(refusal: Refusal) -> Self {
+        let kind = match refusal {
+            Refusal::NoGpu { cause } => refusal::Kind::NoGpu(refusal::NoGpu { cause }),
+            Refusal::TooFew { matching, cards } => {
+                refusal::Kind::TooFew(refusal::TooFew { matching, cards: list(cards) })
+            }
+            Refusal::TooLarge { cards } => refusal::Kind::TooLarge(refusal::TooLarge { cards: list(cards) }),
+            Refusal::Nested { parent, room } => refusal::Kind::Nested(refusal::Nested {
+                parent_lease_id: parent.into(),
+                room_mib: room.map(|room| room.0),
+            }),
+        };
+        v1::Refusal { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<v1::Refusal> for Refusal {
+    type Error = Invalid;
+    fn try_from(refusal: v1::Refusal) -> Result<Self, Invalid> {
+        Ok(
+            match refusal
+                .kind
+                .ok_or_else(|| malformed("the request was refused for a reason that this version does not know"))?
+            {
+                refusal::Kind::NoGpu(it) => Refusal::NoGpu { cause: text(&it.cause) },
+                refusal::Kind::TooFew(it) => Refusal::TooFew { matching: it.matching, cards: try_list(it.cards)? },
+                refusal::Kind::TooLarge(it) => Refusal::TooLarge { cards: try_list(it.cards)? },
+                refusal::Kind::Nested(it) => {
+                    Refusal::Nested { parent: it.parent_lease_id.parse()?, room: it.room_mib.map(Mib) }
+                }
+            },
+        )
+    }
+}
+
+impl From<Outlook> for v1::ExplainResponse {
+    fn from(outlook: Outlook) -> Self {
+        let outlook = match outlook {
+            Outlook::Starts(seats) => explain_response::Outlook::Starts(v1::Placement { devices: list(seats) }),
+            Outlook::Waits(wait) => explain_response::Outlook::Waits(wait.into()),
+            Outlook::Never(refusal) => explain_response::Outlook::Never(refusal.into()),
+        };
+        v1::ExplainResponse { outlook: Some(outlook) }
+    }
+}
+
+impl TryFrom<v1::ExplainResponse> for Outlook {
+    type Error = Invalid;
+    fn try_from(response: v1::ExplainResponse) -> Result<Self, Invalid> {
+        Ok(match response.outlook.ok_or_else(|| malformed("`outlook` is required"))? {
+            explain_response::Outlook::Starts(placement) => Outlook::Starts(try_list(placement.devices)?),
+            explain_response::Outlook::Waits(wait) => Outlook::Waits(wait.try_into()?),
+            explain_response::Outlook::Never(refusal) => Outlook::Never(refusal.try_into()?),
+        })
+    }
+}

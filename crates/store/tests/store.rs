@@ -1,0 +1,104 @@
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gpulease_core::*;
+use gpulease_store::{Problem, Record, Store};
+
+fn lease(n: u64, gpus: u32) -> Lease {
+    let node: NodeName = "a".parse().unwrap();
+    let seat = |index| Seat::new(node.clone(), format!("GPU-{index:036}").parse().unwrap(), index, Mib(8192));
+    let ticket = Ticket {
+        id: LeaseId::from_random(n),
+        owner: User { name: "user1".into(), uid: 1001 },
+        node: node.clone(),
+        request: Request { gpus, ..Request::new(Memory::Mib(Mib(8192))) },
+        created_at: WallTime(n),
+    };
+    Lease { state: LeaseState::Running, seats: (0..gpus).map(seat).collect(), ..Lease::waiting(ticket) }
+}
+
+fn put(store: &mut Store, arrival: u64, lease: &Lease) {
+    store.commit([(lease.id(), Some((arrival, lease)))]).unwrap();
+}
+
+fn reopen(dir: &Path) -> Result<Vec<Record>, Problem> {
+    let mut records = Store::open(dir).map_err(|error| error.problem)?.1;
+    records.sort_by_key(|record| record.0);
+    Ok(records)
+}
+
+fn files(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut found = BTreeMap::new();
+    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() { found.extend(files(&path)) } else { _ = found.insert(path.clone(), fs::read(path).unwrap()) }
+    }
+    found
+}
+
+fn filled() -> (tempfile::TempDir, Vec<Record>) {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    let records: Vec<Record> = (1..=20).map(|n| (n, lease(n, 1))).collect();
+    records.iter().for_each(|(arrival, lease)| put(&mut store, *arrival, lease));
+    (dir, records)
+}
+
+#[test]
+fn records_of_any_size_can_be_stored_shrunk_and_deleted() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    (1..=40).for_each(|n| put(&mut store, n, &lease(n, MAX_GPUS)));
+    assert_eq!(fs::read_dir(dir.path().join("db/blobs")).unwrap().count(), 0, "sled never syncs its blobs");
+    drop(store);
+
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    put(&mut store, 2, &lease(2, 1));
+    store.commit((3..=40).map(|n| (LeaseId::from_random(n), None))).unwrap();
+    drop(store);
+    assert_eq!(reopen(dir.path()).unwrap(), [(1, lease(1, MAX_GPUS)), (2, lease(2, 1))]);
+}
+
+#[test]
+fn a_folder_in_use_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let _first = Store::open(dir.path()).unwrap();
+    assert!(matches!(reopen(dir.path()), Err(Problem::Locked)));
+}
+
+#[test]
+fn a_crash_while_opening_does_not_fail_the_next_open() {
+    let (dir, records) = filled();
+    fs::write(dir.path().join("db/snap.0000000000FFFFFF.generating"), b"torn").unwrap();
+    assert_eq!(reopen(dir.path()).unwrap(), records);
+}
+
+#[test]
+fn damage_is_harmless_or_refused_with_the_folder_left_as_it_was() {
+    let mut refused = 0;
+    for seed in 0..24 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (dir, records) = filled();
+        let path = dir.path().join(if seed % 6 == 5 { "db/conf" } else { "db/db" });
+        let mut bytes = fs::read(&path).unwrap();
+        let written = bytes.iter().rposition(|&byte| byte != 0).unwrap().min(12_000);
+        let at = random.usize(..written);
+        match seed % 4 {
+            0 => bytes.truncate(at),
+            1 => bytes[at] ^= 0x55,
+            2 => random.fill(&mut bytes[at..written]),
+            _ => random.fill(&mut bytes),
+        }
+        fs::write(&path, bytes).unwrap();
+        let before = files(dir.path());
+        match reopen(dir.path()) {
+            Ok(read) => assert_eq!(read, records, "seed {seed}"),
+            Err(problem) => {
+                assert!(matches!(problem, Problem::Damaged(_)), "seed {seed}: {problem}");
+                assert!(files(dir.path()) == before, "seed {seed} changed the folder");
+                refused += 1;
+            }
+        }
+    }
+    assert!(refused >= 12);
+}
