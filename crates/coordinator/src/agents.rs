@@ -1,7 +1,7 @@
 //! `AgentService`: one stream for each agent.
 
 use gpulease_core::NodeName;
-use gpulease_core::link::{Hello, PROTOCOL_VERSION};
+use gpulease_core::link::{Hello, PROTOCOL_VERSION, ToAgent};
 use gpulease_proto::invalid_argument;
 use gpulease_proto::v1::agent_service_server::AgentService;
 use gpulease_proto::v1::{JoinRequest, JoinResponse, join_request};
@@ -52,6 +52,7 @@ impl Coordinator {
                 .ledger
                 .on_hello(hello, now, &mut engine.effects)
                 .map_err(|taken| Status::already_exists(taken.to_string()))?;
+            engine.effects.messages.push((node.clone(), ToAgent::Welcome));
             engine.agents.insert(node, registered);
             Ok(())
         });

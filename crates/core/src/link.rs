@@ -42,6 +42,8 @@ pub struct Vacated {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ToAgent {
+    /// All that the hello called for has been sent.
+    Welcome,
     /// The coordinator has committed this lease's seats, or its ending.
     Lease(Box<Lease>),
     Waiting(LeaseId, Wait),

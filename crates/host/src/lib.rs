@@ -1,1 +1,55 @@
+//! Linux, for the agent and the wrapper: processes, signals, spawning, and files that users share. It has no runtime
+//! of its own; what can be waited for is handed out as a descriptor.
 
+pub mod background;
+pub mod child;
+pub mod folders;
+pub mod inherited;
+pub mod membership;
+pub mod process;
+pub mod records;
+pub mod signals;
+pub mod witness;
+
+use std::time::UNIX_EPOCH;
+
+use gpulease_core::text::clean;
+use gpulease_core::{NodeName, Now, Tick, User, WallTime};
+use rustix::time::{ClockId, clock_gettime};
+
+/// Ticks are the same in every process on the host, until it reboots.
+pub fn now() -> Now {
+    let monotonic = clock_gettime(ClockId::Monotonic);
+    Now {
+        tick: Tick(monotonic.tv_sec as u64 * 1000 + monotonic.tv_nsec as u64 / 1_000_000),
+        wall: WallTime(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64),
+    }
+}
+
+pub fn own_uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Looks a user up, which may block on a directory service. One with no name goes by number.
+pub fn user(uid: u32) -> User {
+    let name = uzers::get_user_by_uid(uid).map(|user| clean(&user.name().to_string_lossy(), 64));
+    User { name: name.unwrap_or_else(|| uid.to_string()), uid }
+}
+
+pub fn host_name() -> NodeName {
+    let name = rustix::system::uname().nodename().to_string_lossy().parse();
+    name.unwrap_or_else(|_| "localhost".parse().expect("it is a node name"))
+}
+
+pub fn in_container() -> bool {
+    ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| std::path::Path::new(marker).exists())
+}
+
+/// How many NVIDIA cards this process may open. `None` if it has no device files to go by.
+pub fn accessible_gpus() -> Option<u32> {
+    let is_card = |name: &str| name.strip_prefix("nvidia").is_some_and(|minor| minor.parse::<u32>().is_ok());
+    let files = std::fs::read_dir("/dev").ok()?.flatten().filter(|file| is_card(&file.file_name().to_string_lossy()));
+    // `access` honours a device cgroup, and unlike `open` does not wake the card.
+    let usable = files.map(|file| rustix::fs::access(file.path(), rustix::fs::Access::WRITE_OK).is_ok());
+    usable.map(u32::from).reduce(|a, b| a + b)
+}

@@ -53,8 +53,9 @@ impl v1::JoinRequest {
 
 impl From<ToAgent> for v1::JoinResponse {
     fn from(message: ToAgent) -> Self {
-        use join_response::{Ended, Kind, Refused, Waiting};
+        use join_response::{Ended, Kind, Refused, Waiting, Welcome};
         let kind = match message {
+            ToAgent::Welcome => Kind::Welcome(Welcome { protocol_version: PROTOCOL_VERSION }),
             ToAgent::Lease(lease) => Kind::Lease((*lease).into()),
             ToAgent::Waiting(id, wait) => Kind::Waiting(Waiting { lease_id: id.into(), wait: Some(wait.into()) }),
             ToAgent::Refused(id, refusal) => {
@@ -72,6 +73,7 @@ impl v1::JoinResponse {
         use join_response::Kind;
         let Some(kind) = self.kind else { return Ok(None) };
         Ok(Some(match kind {
+            Kind::Welcome(_) => ToAgent::Welcome,
             Kind::Lease(lease) => ToAgent::Lease(Box::new(lease.try_into()?)),
             Kind::Waiting(it) => ToAgent::Waiting(it.lease_id.parse()?, required(it.wait, "wait")?),
             Kind::Refused(it) => ToAgent::Refused(it.lease_id.parse()?, required(it.refusal, "refusal")?),

@@ -1,0 +1,126 @@
+//! Reports to the coordinator, and the admissions and endings that go with each.
+
+use std::time::Duration;
+
+use gpulease_core::accounting::{Account, Claim};
+use gpulease_core::hold::{Grant, ToWrapper};
+use gpulease_core::link::{FromAgent, Report, Vacated};
+use gpulease_core::{Lease, LeaseId, LeaseState, READING_MAX_AGE, Reading, Seat, Tenancy, Tick};
+
+use super::{Action, Core, Journal, Link, Phase};
+
+/// After the journal has failed, nothing is granted for this long.
+const JOURNAL_PAUSE: Duration = Duration::from_secs(5);
+
+impl<J: Journal> Core<J> {
+    pub(super) fn report(&mut self, now: Tick) {
+        if self.link == Link::Down {
+            return;
+        }
+        let declined = self.decide_offers(now);
+        let mut vacated = Vec::new();
+        let mut blind = self.readings.is_hung(now);
+        for (id, stay) in &mut self.stays {
+            if let Phase::Closing(reason, fresh) = stay.phase
+                && self.readings.settled(fresh, now)
+            {
+                // A reading from before the ending must not be taken for one from after it (rule 5).
+                blind |= !self.readings.has(fresh);
+                let peaks = stay.tenancy.lease.seats.iter().map(|seat| seat.peak).collect();
+                vacated.push(Vacated { lease: *id, reason, peaks });
+                stay.phase = Phase::Closed(reason);
+            }
+        }
+        if !vacated.is_empty() {
+            self.readings.hurry(now);
+        }
+        if self.readings.unsent || self.readings.heartbeat_due(now) || !declined.is_empty() || !vacated.is_empty() {
+            let reading = if blind { None } else { self.reading(now) };
+            (self.readings.unsent, self.readings.reported_at) = (false, now);
+            self.actions.push(Action::Send(FromAgent::Report(Report { reading, declined, vacated })));
+        }
+    }
+
+    /// The latest reading, with every card out of service while the agent's own books are in doubt.
+    fn reading(&self, now: Tick) -> Option<Reading> {
+        let unknown = self.doubts.iter().find(|(id, _)| !self.stays.contains_key(id));
+        let doubt = unknown.map(|(id, doubt)| match doubt.seen {
+            Some(pid) => format!("the record of lease {id} is damaged, so its budget is unknown until PID {pid} exits"),
+            None => format!("the record of lease {id} is damaged; waiting a moment for its job to report"),
+        });
+        let pause = doubt.or_else(|| self.journal_fault.as_ref().map(|(cause, _)| cause.clone()));
+        let mut reading = self.readings.latest(now)?;
+        reading.devices.iter_mut().for_each(|card| card.fault = card.fault.take().or_else(|| pause.clone()));
+        Some(reading)
+    }
+
+    /// Checks each offer against a reading taken since it came, one at a time (rule 1). Returns those declined.
+    fn decide_offers(&mut self, now: Tick) -> Vec<LeaseId> {
+        let hung = self.readings.is_hung(now);
+        let mut offers: Vec<(Tick, LeaseId, Vec<Seat>)> = (self.stays.iter())
+            .filter_map(|(id, stay)| match &stay.phase {
+                Phase::Admitting(seats, fresh) if hung || self.readings.has(*fresh) => {
+                    Some((stay.tenancy.arrived, *id, seats.clone()))
+                }
+                _ => None,
+            })
+            .collect();
+        if offers.is_empty() {
+            return Vec::new();
+        }
+        offers.sort_by_key(|(arrived, id, _)| (*arrived, *id));
+        let reading = self.reading(now).filter(|reading| !hung && reading.age <= READING_MAX_AGE);
+        let mut declined = Vec::new();
+        for (_, id, seats) in offers {
+            let waiting = &self.stays[&id].tenancy;
+            let admitted = Tenancy {
+                lease: Lease { state: LeaseState::Granted, seats, ..waiting.lease.clone() },
+                ..waiting.clone()
+            };
+            match reading.as_ref().filter(|reading| self.fits(&admitted.lease, reading) && self.record(&admitted, now))
+            {
+                Some(reading) => self.admit(admitted, reading),
+                None => {
+                    self.stays.entry(id).and_modify(|stay| stay.phase = Phase::Queued);
+                    declined.push(id);
+                }
+            }
+        }
+        declined
+    }
+
+    fn fits(&self, lease: &Lease, reading: &Reading) -> bool {
+        lease.seats.iter().all(|seat| {
+            let held = self.stays.values().filter(|stay| stay.is_held()).map(|stay| &stay.tenancy.lease);
+            let claims: Vec<Claim> = held
+                .flat_map(|lease| {
+                    lease.seats.iter().filter(|other| other.uuid == seat.uuid).map(|it| lease.ticket.claim(it))
+                })
+                .collect();
+            let claim = lease.ticket.claim(seat);
+            reading.device(&seat.uuid).is_some_and(|card| Account::new(card, &claims).admits(claim.budget, claim.whole))
+        })
+    }
+
+    /// Writes down what must not happen unrecorded (rule 3), and says whether that worked.
+    pub(super) fn record(&mut self, tenancy: &Tenancy, now: Tick) -> bool {
+        let Err(cause) = self.journal.save(tenancy) else { return true };
+        self.journal_fault = Some((format!("the server cannot write its records: {cause}"), now + JOURNAL_PAUSE));
+        false
+    }
+
+    fn admit(&mut self, tenancy: Tenancy, reading: &Reading) {
+        let (id, seats) = (tenancy.lease.id(), tenancy.lease.seats.clone());
+        let cuda_indices =
+            seats.iter().map(|seat| reading.device(&seat.uuid)?.device.cuda_index).collect::<Option<_>>();
+        let grant = Grant {
+            seats,
+            cuda_indices: cuda_indices.unwrap_or_default(),
+            host_gpus: reading.devices.len() as u32,
+            simulation: self.simulation.clone(),
+        };
+        self.stays.entry(id).and_modify(|stay| (stay.tenancy, stay.phase) = (tenancy, Phase::Held));
+        self.publish(id);
+        self.actions.push(Action::Tell(id, ToWrapper::Granted(grant)));
+    }
+}

@@ -1,0 +1,93 @@
+//! What the agent does about its link, and about what comes over it.
+
+use gpulease_core::hold::ToWrapper;
+use gpulease_core::link::{Hello, ToAgent};
+use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, Tenancy, Tick};
+
+use super::{Action, Core, Journal, Link, Phase, Stay};
+
+impl<J: Journal> Core<J> {
+    /// A stream to the coordinator is about to open (rule 7).
+    pub fn on_link_up(&mut self) {
+        let listed = |stay: &&Stay| matches!(stay.phase, Phase::Queued | Phase::Held);
+        let mut stays: Vec<&Stay> = self.stays.values().filter(listed).collect();
+        stays.sort_by_key(|stay| stay.tenancy.arrived);
+        let leases = stays.iter().map(|stay| stay.tenancy.lease.clone()).collect();
+        self.actions.push(Action::Hello(Hello {
+            node: self.node.clone(),
+            simulated: self.simulation.is_some(),
+            leases,
+        }));
+        (self.link, self.readings.unsent) = (Link::Greeted, true);
+    }
+
+    pub fn on_link_down(&mut self, now: Now) {
+        self.link = Link::Down;
+        for (id, stay) in &mut self.stays {
+            match stay.phase {
+                Phase::Admitting(..) => stay.phase = Phase::Queued,
+                Phase::Closing(reason, _) | Phase::Closed(reason) => {
+                    stay.phase = Phase::Closing(reason, self.readings.fresh(now.tick));
+                    self.actions.push(Action::Tell(*id, stay.closed(reason)));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn on_message(&mut self, message: ToAgent, now: Now) {
+        match message {
+            ToAgent::Welcome => self.link = Link::Welcomed,
+            ToAgent::Lease(lease) => self.on_lease(*lease, now.tick),
+            ToAgent::Waiting(id, wait) => {
+                if self.stays.get(&id).is_some_and(|stay| matches!(stay.phase, Phase::Queued)) {
+                    self.actions.push(Action::Tell(id, ToWrapper::Waiting(wait)));
+                }
+            }
+            ToAgent::Refused(id, refusal) => self.dismiss(id, |_| ToWrapper::Refused(refusal)),
+            ToAgent::Ended(id, reason) => self.dismiss(id, |stay| stay.closed(reason)),
+        }
+    }
+
+    /// The coordinator's word ends a waiter, but never a lease that the agent holds or has yet to report freed.
+    fn dismiss(&mut self, id: LeaseId, farewell: impl FnOnce(&Stay) -> ToWrapper) {
+        let over = |stay: &&Stay| matches!(stay.phase, Phase::Queued | Phase::Admitting(..) | Phase::Closed(_));
+        if let Some(stay) = self.stays.get(&id).filter(over) {
+            self.actions.push(Action::Tell(id, farewell(stay)));
+            self.stays.remove(&id);
+            self.journal.forget(id);
+        }
+    }
+
+    fn on_lease(&mut self, lease: Lease, now: Tick) {
+        let id = lease.id();
+        let Some(stay) = self.stays.get_mut(&id) else { return self.recover(lease, now) };
+        match (&stay.phase, lease.end_reason) {
+            (Phase::Closing(..) | Phase::Closed(_), _) | (Phase::Held, None) => {}
+            (Phase::Held, Some(reason)) => self.stop(id, reason, now),
+            (_, Some(reason)) => self.close(id, reason, now),
+            (_, None) => stay.phase = Phase::Admitting(lease.seats, self.readings.fresh(now)),
+        }
+    }
+
+    /// The coordinator knows of a lease that the agent has no record of. It is charged until a look through all
+    /// processes has found none of its own (rule 6).
+    fn recover(&mut self, mut lease: Lease, now: Tick) {
+        lease.state = lease.state.max(LeaseState::Granted);
+        self.take_up(Tenancy::new(lease, None, now), now);
+    }
+
+    /// Carries on with a lease from before this agent started.
+    pub fn take_up(&mut self, tenancy: Tenancy, now: Tick) {
+        let id = tenancy.lease.id();
+        let phase = if tenancy.lease.holds_memory() { Phase::Held } else { Phase::Queued };
+        let (orphaned, ending) = (tenancy.wrapper.is_none(), tenancy.lease.end_reason);
+        let next_census = orphaned.then(|| self.doubts.get(&id).map_or(now, |doubt| doubt.next_census));
+        self.stays.insert(id, Stay { unverified: orphaned, next_census, ..Stay::new(tenancy, phase, now) });
+        match ending {
+            Some(reason) => self.stop(id, reason, now),
+            None if orphaned && !self.stays[&id].is_held() => self.close(id, EndReason::Cancelled, now),
+            None => self.save(id),
+        }
+    }
+}

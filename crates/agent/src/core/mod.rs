@@ -1,0 +1,215 @@
+//! The agent's decisions: events and the time go in, actions and the next deadline come out. No I/O, no clock.
+//!
+//! The rule numbers in these files are those of `docs/architecture.md`.
+
+mod admission;
+mod coordinator;
+mod processes;
+mod readings;
+#[cfg(test)]
+mod tests;
+mod wrappers;
+
+use std::collections::BTreeMap;
+
+use gpulease_core::hold::{Closed, ToWrapper};
+use gpulease_core::link::{FromAgent, Hello};
+use gpulease_core::{EndReason, LeaseId, NodeName, Now, ProcessId, Reading, Seat, Simulation, Tenancy, Tick};
+use gpulease_host::membership::Roster;
+use gpulease_host::process::Signal;
+
+pub use wrappers::Taken;
+
+use readings::{Fresh, Readings};
+
+/// Where the agent writes down its leases before it acts on them (rule 3).
+pub trait Journal {
+    fn save(&mut self, tenancy: &Tenancy) -> Result<(), String>;
+    fn forget(&mut self, id: LeaseId);
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Hello(Hello),
+    Send(FromAgent),
+    /// Dropped if the lease's wrapper is not connected.
+    Tell(LeaseId, ToWrapper),
+    /// Read the cards, and answer with [`Core::on_observation`].
+    Read(Roster),
+    /// Look through all processes, and answer with [`Core::on_census`].
+    Census(Roster, Vec<LeaseId>),
+    Signal {
+        process: ProcessId,
+        owner: u32,
+        signal: Signal,
+    },
+    /// Answers the oldest [`Core::on_refresh`].
+    Refreshed,
+}
+
+/// A reading, with the processes behind each lease's use.
+#[derive(Debug, Default)]
+pub struct Observation {
+    pub reading: Reading,
+    pub holders: Vec<(LeaseId, ProcessId)>,
+}
+
+/// After any number of `on_…` events, call [`Core::advance`] and carry out its actions in order. Call it again by the
+/// deadline that it gives, and report the exit of each process that [`Core::watched`] names.
+pub struct Core<J> {
+    node: NodeName,
+    simulation: Option<Simulation>,
+    journal: J,
+    stays: BTreeMap<LeaseId, Stay>,
+    /// Leases whose records were damaged.
+    doubts: BTreeMap<LeaseId, Doubt>,
+    /// Why the journal failed, and until when grants pause for it.
+    journal_fault: Option<(String, Tick)>,
+    readings: Readings,
+    link: Link,
+    census_running: bool,
+    refreshes: Vec<Fresh>,
+    actions: Vec<Action>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Link {
+    Down,
+    Greeted,
+    Welcomed,
+}
+
+/// One lease on this host.
+#[derive(Debug)]
+struct Stay {
+    tenancy: Tenancy,
+    phase: Phase,
+    /// Its wrapper has an open stream.
+    connected: bool,
+    /// It comes from a record or from the coordinator, and none of its processes has been seen.
+    unverified: bool,
+    /// What its wrapper said on returning.
+    outcome: Option<EndReason>,
+    next_census: Option<Tick>,
+    /// The last time that it may have held GPU memory.
+    last_held: Tick,
+    stop: Option<Stop>,
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// It is submitted once there is a fresh reading.
+    Unsent(Fresh),
+    Queued,
+    Admitting(Vec<Seat>, Fresh),
+    /// Admitted and not freed, started or not.
+    Held,
+    /// It has no process and takes none. The coordinator hears so with the next reading.
+    Closing(EndReason, Fresh),
+    /// The coordinator has yet to confirm.
+    Closed(EndReason),
+}
+
+#[derive(Debug)]
+struct Stop {
+    kill_at: Tick,
+    /// The job has had its TERM, from its wrapper or from the agent.
+    warned: bool,
+}
+
+#[derive(Debug)]
+struct Doubt {
+    /// The next time to look for its processes. Until the first, its wrapper may yet come back.
+    next_census: Tick,
+    /// A process that carries its id.
+    seen: Option<u32>,
+}
+
+impl Stay {
+    fn new(tenancy: Tenancy, phase: Phase, now: Tick) -> Stay {
+        Stay {
+            tenancy,
+            phase,
+            connected: false,
+            unverified: false,
+            outcome: None,
+            next_census: None,
+            last_held: now,
+            stop: None,
+        }
+    }
+
+    fn is_held(&self) -> bool {
+        matches!(self.phase, Phase::Held)
+    }
+
+    fn closed(&self, reason: EndReason) -> ToWrapper {
+        ToWrapper::Closed(Closed { reason, peak: self.tenancy.lease.peak(), failure: None })
+    }
+}
+
+impl<J: Journal> Core<J> {
+    pub fn new(node: NodeName, simulation: Option<Simulation>, journal: J) -> Core<J> {
+        Core {
+            node,
+            simulation,
+            journal,
+            stays: BTreeMap::new(),
+            doubts: BTreeMap::new(),
+            journal_fault: None,
+            readings: Readings::default(),
+            link: Link::Down,
+            census_running: false,
+            refreshes: Vec::new(),
+            actions: Vec::new(),
+        }
+    }
+
+    /// Does all that has become due.
+    pub fn advance(&mut self, now: Now) -> (Vec<Action>, Tick) {
+        self.journal_fault.take_if(|(_, until)| now.tick >= *until);
+        self.report(now.tick);
+        self.release_the_patient(now.tick);
+        let processes_due = self.follow_processes(now.tick);
+        let reading_due = self.keep_reading(now.tick);
+        (std::mem::take(&mut self.actions), processes_due.map_or(reading_due, |due| due.min(reading_due)))
+    }
+
+    /// No lease is held or awaited.
+    pub fn is_idle(&self) -> bool {
+        self.stays.is_empty() && self.doubts.is_empty()
+    }
+
+    /// The processes of every admitted lease.
+    pub fn roster(&self) -> Roster {
+        Roster::new(self.stays.values().filter(|stay| stay.is_held()).map(|stay| &stay.tenancy))
+    }
+
+    /// Records a change that the lease does not depend on. If that fails, the older record still charges it.
+    fn save(&mut self, id: LeaseId) {
+        if let Some(stay) = self.stays.get(&id) {
+            self.journal.save(&stay.tenancy).ok();
+        }
+    }
+
+    /// Gives the coordinator the agent's view of a lease. With the link down, the next hello does.
+    fn publish(&mut self, id: LeaseId) {
+        if let Some(stay) = self.stays.get(&id).filter(|_| self.link != Link::Down) {
+            self.actions.push(Action::Send(FromAgent::Lease(Box::new(stay.tenancy.lease.clone()))));
+        }
+    }
+
+    /// From here on the lease takes no process (rule 4).
+    fn close(&mut self, id: LeaseId, reason: EndReason, now: Tick) {
+        let Some(stay) = self.stays.get_mut(&id) else { return };
+        if !matches!(stay.phase, Phase::Closing(..) | Phase::Closed(_)) {
+            let reason = stay.tenancy.lease.end_reason.unwrap_or(reason);
+            stay.phase = Phase::Closing(reason, self.readings.fresh(now));
+            self.journal.forget(id);
+            self.doubts.remove(&id);
+            if self.link == Link::Down {
+                self.actions.push(Action::Tell(id, stay.closed(reason)));
+            }
+        }
+    }
+}

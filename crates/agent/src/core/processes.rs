@@ -1,0 +1,203 @@
+//! Follows the processes of leases that no wrapper speaks for, and stops jobs.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpulease_core::hold::ToWrapper;
+use gpulease_core::{EndReason, LeaseId, LeaseState, Mib, Now, ProcessId, Tick};
+use gpulease_host::membership::Member;
+use gpulease_host::process::Signal;
+
+use super::{Action, Core, Doubt, Journal, Observation, Stay, Stop};
+
+/// A job with no wrapper is looked at this often, to learn of processes before their parents exit.
+const CENSUS_EVERY: Duration = Duration::from_secs(5);
+/// How long a wrapper has to come back after its record was found damaged.
+const RECONNECT_PERIOD: Duration = Duration::from_secs(5);
+/// How long after the grace period the agent steps in for a wrapper, and how often it then repeats KILL.
+const KILL_MARGIN: Duration = Duration::from_secs(2);
+/// Unlisted use of this size could be a lingering process's context.
+const CONTEXT: Mib = Mib(256);
+
+impl Stay {
+    /// Only its processes keep it.
+    fn is_unattended(&self) -> bool {
+        self.is_held() && (self.tenancy.wrapper.is_none() || self.outcome.is_some())
+    }
+
+    fn parting_reason(&self) -> EndReason {
+        let silent = if self.tenancy.lease.started_at.is_some() { EndReason::Lost } else { EndReason::Cancelled };
+        self.outcome.unwrap_or(silent)
+    }
+}
+
+impl<J: Journal> Core<J> {
+    /// A lease's record cannot be read. That is never taken to mean that its memory is free.
+    pub fn on_damaged_record(&mut self, id: LeaseId, now: Tick) {
+        self.doubts.insert(id, Doubt { next_census: now + RECONNECT_PERIOD, seen: None });
+    }
+
+    /// One process for each lease with no connected wrapper. The lease cannot be empty before that one has exited.
+    pub fn watched(&self) -> impl Iterator<Item = (LeaseId, ProcessId)> {
+        let unconnected = self.stays.iter().filter(|(_, stay)| !stay.connected);
+        unconnected.filter_map(|(id, stay)| Some((*id, stay.tenancy.processes().next()?)))
+    }
+
+    pub fn on_exit(&mut self, id: LeaseId, process: ProcessId, now: Now) {
+        let Some(stay) = self.stays.get_mut(&id) else { return };
+        stay.tenancy.wrapper.take_if(|wrapper| *wrapper == process);
+        if !stay.is_held() {
+            self.close(id, EndReason::Cancelled, now.tick);
+        } else if stay.is_unattended() {
+            stay.next_census = Some(now.tick);
+        }
+    }
+
+    /// Begins to stop a lease's job: TERM, the grace period, KILL. A wrapper does that itself.
+    pub(super) fn stop(&mut self, id: LeaseId, reason: EndReason, now: Tick) {
+        let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.stop.is_none()) else { return };
+        let tenancy = &mut stay.tenancy;
+        (tenancy.lease.state, tenancy.lease.end_reason) = (LeaseState::Ending, Some(reason));
+        let mut kill_at = now + tenancy.lease.ticket.request.grace;
+        match tenancy.wrapper.filter(|_| stay.outcome.is_none()) {
+            Some(_) if tenancy.command.is_none() && tenancy.started.is_none() => return self.close(id, reason, now),
+            Some(process) => {
+                kill_at = kill_at + KILL_MARGIN;
+                stay.next_census = Some(kill_at);
+                self.actions.push(Action::Tell(id, ToWrapper::Stop(reason)));
+                self.actions.push(Action::Signal {
+                    process,
+                    owner: tenancy.lease.ticket.owner.uid,
+                    signal: Signal::CONT,
+                });
+            }
+            None => stay.next_census = Some(self.doubts.get(&id).map_or(now, |doubt| doubt.next_census)),
+        }
+        stay.stop = Some(Stop { kill_at, warned: stay.connected && stay.outcome.is_none() });
+        self.save(id);
+        self.publish(id);
+    }
+
+    /// Enforces time limits, asks for a census if one is due, and says when to look again.
+    pub(super) fn follow_processes(&mut self, now: Tick) -> Option<Tick> {
+        let limited = self.stays.iter().filter(|(_, stay)| stay.is_unattended() && stay.stop.is_none());
+        let deadlines: Vec<(LeaseId, Tick)> =
+            limited.filter_map(|(id, stay)| Some((*id, stay.tenancy.deadline()?))).collect();
+        for (id, _) in deadlines.iter().filter(|(_, deadline)| now >= *deadline) {
+            self.stop(*id, EndReason::TimeLimit, now);
+        }
+
+        let held = self
+            .stays
+            .iter()
+            .filter(|(_, stay)| stay.is_held())
+            .filter_map(|(id, stay)| Some((*id, stay.next_census?)));
+        let unknown = self.doubts.iter().filter(|(id, _)| !self.stays.contains_key(id));
+        let times: Vec<(LeaseId, Tick)> = held.chain(unknown.map(|(id, doubt)| (*id, doubt.next_census))).collect();
+        let due: Vec<LeaseId> = times.iter().filter(|(_, at)| now >= *at).map(|(id, _)| *id).collect();
+        if !due.is_empty() && !std::mem::replace(&mut self.census_running, true) {
+            let mut roster = self.roster();
+            for id in &due {
+                roster.add_unknown(*id);
+                self.stays.entry(*id).and_modify(|stay| stay.next_census = None);
+            }
+            self.actions.push(Action::Census(roster, due));
+        }
+        times.iter().chain(&deadlines).map(|(_, at)| *at).filter(|at| *at > now).min()
+    }
+
+    pub fn on_census(&mut self, found: BTreeMap<LeaseId, Vec<Member>>, now: Now) {
+        self.census_running = false;
+        for (id, members) in found {
+            if self.stays.contains_key(&id) {
+                self.doubts.remove(&id);
+                self.count_members(id, members, now.tick);
+            } else if let Some(member) = members.first().filter(|_| self.doubts.contains_key(&id)) {
+                self.doubts.insert(id, Doubt { next_census: now.tick + KILL_MARGIN, seen: Some(member.process.pid) });
+            } else if self.doubts.remove(&id).is_some() {
+                self.journal.forget(id);
+            }
+        }
+    }
+
+    fn count_members(&mut self, id: LeaseId, mut members: Vec<Member>, now: Tick) {
+        // A census that was asked for again while this one ran has the newer word.
+        let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.is_held() && stay.next_census.is_none()) else {
+            return;
+        };
+        members.retain(|member| Some(member.process) != stay.tenancy.wrapper);
+        // A carrier that holds GPU memory is among the lease's known processes, and so is no mere carrier here.
+        let job: Vec<ProcessId> =
+            members.iter().filter(|member| !member.carrier).map(|member| member.process).collect();
+        let mut next_census = now + CENSUS_EVERY;
+        let unattended = stay.is_unattended();
+        if let Some(stop) = &mut stay.stop {
+            let signals: &[Signal] = match (now >= stop.kill_at, std::mem::replace(&mut stop.warned, true)) {
+                (true, _) => &[Signal::KILL],
+                (false, false) => &[Signal::TERM, Signal::CONT],
+                (false, true) => &[],
+            };
+            let owner = stay.tenancy.lease.ticket.owner.uid;
+            for &signal in signals {
+                self.actions.extend(job.iter().map(|&process| Action::Signal { process, owner, signal }));
+            }
+            next_census = if now >= stop.kill_at { now + KILL_MARGIN } else { stop.kill_at.min(next_census) };
+            stay.next_census = Some(next_census);
+        }
+        if !unattended {
+            return;
+        }
+        if members.is_empty() || (stay.stop.is_some() && job.is_empty()) {
+            let reason = stay.parting_reason();
+            return self.close(id, reason, now);
+        }
+        // With no record, nothing tells the command from a carrier, so all that carry the id are the job.
+        let recovered = stay.unverified && stay.tenancy.job().next().is_none() && !stay.tenancy.lingering;
+        let tenancy = &mut stay.tenancy;
+        if tenancy.command.take_if(|command| !job.contains(command)).is_some() {
+            (tenancy.lingering, stay.last_held) = (true, now);
+        }
+        let known = if recovered { members.iter().map(|member| member.process).collect() } else { job };
+        tenancy.others = known.into_iter().filter(|process| Some(*process) != tenancy.command).collect();
+        if tenancy.job().next().is_none() {
+            // No process is watched, so only a census can notice the last carrier go.
+            next_census = next_census.min(now + Duration::from_millis(500));
+        }
+        (stay.unverified, stay.next_census) = (false, Some(next_census));
+        if let Some(reason) = stay.outcome.filter(|_| stay.tenancy.wrapper.take().is_some()) {
+            self.actions.push(Action::Tell(id, stay.closed(reason)));
+        }
+        self.save(id);
+    }
+
+    /// Notes each lease's use and GPU processes, and ends those that have lingered long enough.
+    pub(super) fn measure(&mut self, Observation { reading, holders }: &Observation, began_at: Tick, now: Tick) {
+        let mut spent = Vec::new();
+        for (id, stay) in self.stays.iter_mut().filter(|(_, stay)| stay.is_held()) {
+            let (peak, known) = (stay.tenancy.lease.peak(), stay.tenancy.others.clone());
+            let own = holders.iter().filter(|(lease, process)| lease == id && Some(*process) != stay.tenancy.command);
+            let own: Vec<ProcessId> = own.map(|(_, process)| *process).collect();
+            if stay.is_unattended() {
+                stay.tenancy.others.extend(own.iter().filter(|process| !known.contains(process)));
+            } else {
+                // They are remembered in case the wrapper is killed, and with it the line of descent.
+                stay.tenancy.others = own;
+            }
+            let mut may_hold = holders.iter().any(|(lease, _)| lease == id);
+            for seat in &mut stay.tenancy.lease.seats {
+                let card = reading.device(&seat.uuid).filter(|card| card.fault.is_none());
+                may_hold |= card.is_none_or(|card| card.unlisted() >= CONTEXT);
+                seat.measure(card.map_or(seat.used, |card| card.used_by(*id)));
+            }
+            if may_hold {
+                stay.last_held = now;
+            } else if stay.tenancy.lingering && began_at >= stay.last_held + stay.tenancy.lease.ticket.request.linger {
+                spent.push((*id, stay.parting_reason()));
+            }
+            if stay.tenancy.lease.peak() > peak || stay.tenancy.others != known {
+                self.journal.save(&stay.tenancy).ok();
+            }
+        }
+        spent.into_iter().for_each(|(id, reason)| self.close(id, reason, now));
+    }
+}

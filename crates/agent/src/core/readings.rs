@@ -1,0 +1,117 @@
+//! When to read the cards, and who waits for a reading.
+
+use std::time::Duration;
+
+use gpulease_core::{Now, READING_MAX_AGE, Reading, Tick};
+
+use super::{Action, Core, Journal, Link, Observation, Phase};
+
+const READ_EVERY: Duration = Duration::from_secs(1);
+/// A driver returns a dead job's memory a moment later, so after an ending the cards are read faster for a while.
+const HURRIED: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+/// Nothing but a grant waits longer than this for the driver.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A wish for a reading that begins after the wish was made. All that wait together share one.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Fresh {
+    number: u64,
+    since: Tick,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Readings {
+    begun: u64,
+    finished: u64,
+    wanted: u64,
+    /// When the reading in progress began, or else the latest.
+    began_at: Tick,
+    latest: Option<(Reading, Tick)>,
+    /// The latest reading has not been reported.
+    pub unsent: bool,
+    pub reported_at: Tick,
+    hurry_until: Tick,
+}
+
+impl Readings {
+    pub fn fresh(&mut self, now: Tick) -> Fresh {
+        self.wanted = self.begun + 1;
+        Fresh { number: self.wanted, since: now }
+    }
+
+    pub fn has(&self, fresh: Fresh) -> bool {
+        self.finished >= fresh.number
+    }
+
+    /// Whether the reading has come, or has been waited for long enough.
+    pub fn settled(&self, fresh: Fresh, now: Tick) -> bool {
+        self.has(fresh) || now.since(fresh.since) >= PATIENCE || self.busy_for(now) >= PATIENCE
+    }
+
+    pub fn is_hung(&self, now: Tick) -> bool {
+        self.busy_for(now) > READING_MAX_AGE
+    }
+
+    pub fn heartbeat_due(&self, now: Tick) -> bool {
+        self.is_hung(now) && now.since(self.reported_at) >= READ_EVERY
+    }
+
+    fn busy_for(&self, now: Tick) -> Duration {
+        if self.begun > self.finished { now.since(self.began_at) } else { Duration::ZERO }
+    }
+
+    pub fn latest(&self, now: Tick) -> Option<Reading> {
+        self.latest.as_ref().map(|(reading, began_at)| Reading { age: now.since(*began_at), ..reading.clone() })
+    }
+
+    pub fn hurry(&mut self, now: Tick) {
+        self.hurry_until = now + HURRIED.1;
+    }
+}
+
+impl<J: Journal> Core<J> {
+    pub fn on_observation(&mut self, observation: Observation, now: Now) {
+        self.measure(&observation, self.readings.began_at, now.tick);
+        let readings = &mut self.readings;
+        (readings.finished, readings.unsent) = (readings.begun, true);
+        readings.latest = Some((observation.reading, readings.began_at));
+    }
+
+    /// Someone is about to ask the coordinator about this host, and wants the answer current.
+    pub fn on_refresh(&mut self, now: Now) {
+        self.refreshes.push(self.readings.fresh(now.tick));
+    }
+
+    /// Lets those go on who waited for the coordinator to have a fresh reading.
+    pub(super) fn release_the_patient(&mut self, now: Tick) {
+        let caught_up = self.link == Link::Welcomed && self.stays.values().all(|stay| !stay.unverified);
+        let readings = &self.readings;
+        let done = |fresh: &Fresh| readings.settled(*fresh, now) && (caught_up || now.since(fresh.since) >= PATIENCE);
+
+        let unsent = self.stays.iter().filter(|(_, stay)| matches!(&stay.phase, Phase::Unsent(fresh) if done(fresh)));
+        let mut ready: Vec<_> = unsent.map(|(id, stay)| (stay.tenancy.arrived, *id)).collect();
+        let refreshed = self.refreshes.iter().take_while(|fresh| done(fresh)).count();
+        self.actions.extend(self.refreshes.drain(..refreshed).map(|_| Action::Refreshed));
+        ready.sort();
+        for (_, id) in ready {
+            self.stays.entry(id).and_modify(|stay| stay.phase = Phase::Queued);
+            self.publish(id);
+        }
+    }
+
+    /// Starts a reading if one is due, and says when to look again.
+    pub(super) fn keep_reading(&mut self, now: Tick) -> Tick {
+        let readings = &mut self.readings;
+        let waiters = self.stays.values().any(|stay| matches!(stay.phase, Phase::Queued));
+        let due = readings.began_at + if waiters && now < readings.hurry_until { HURRIED.0 } else { READ_EVERY };
+        if readings.begun == readings.finished
+            && (readings.begun == 0 || readings.wanted > readings.begun || now >= due)
+        {
+            (readings.begun, readings.began_at) = (readings.begun + 1, now);
+            self.actions.push(Action::Read(self.roster()));
+        }
+        let unsent = self.stays.values().any(|stay| matches!(stay.phase, Phase::Unsent(_)));
+        let someone_waits = self.readings.begun > self.readings.finished || unsent || !self.refreshes.is_empty();
+        if someone_waits { now + PATIENCE / 5 } else { due }
+    }
+}

@@ -1,0 +1,248 @@
+//! Runs the core: feeds it events, and carries out its actions.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpulease_core::hold::{HostInfo, ToWrapper};
+use gpulease_core::{LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick};
+use gpulease_host::membership::Roster;
+use gpulease_host::process;
+use gpulease_host::records::Records;
+use gpulease_proto::v1::{HoldResponse, JoinRequest};
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::AbortHandle;
+use tonic::Status;
+
+use crate::core::{Action, Core, Journal};
+use crate::nvml::{Driver, NoLibrary};
+use crate::{attribution, recovery, users};
+
+/// A driver that takes longer than this to start is left to it, while the agent begins to answer.
+const DRIVER_START: Duration = Duration::from_secs(4);
+
+type Job = Box<dyn FnOnce(&mut Shell, Now) + Send>;
+pub(crate) type WrapperLink = mpsc::UnboundedSender<Result<HoldResponse, Status>>;
+
+pub struct Config {
+    pub node: NodeName,
+    /// NVML's library: [`crate::LIBRARY`], or a path.
+    pub library: PathBuf,
+    pub simulation: Option<Simulation>,
+    /// The agent's own records.
+    pub records: Records,
+    /// Records that wrappers left in the no-set-up mode, by uid. They are all charged before anything is granted.
+    pub users_records: Vec<(u32, Records)>,
+}
+
+/// A handle on the agent, which runs as a task for as long as its runtime does.
+#[derive(Clone)]
+pub struct Agent {
+    jobs: mpsc::UnboundedSender<Job>,
+    pub(crate) info: Arc<HostInfo>,
+}
+
+pub(crate) struct Shell {
+    pub core: Core<Records>,
+    pub uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
+    /// Becomes the uplink with its hello, so that nothing meant for an earlier stream goes before that.
+    pub next_uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
+    pub wrappers: HashMap<LeaseId, WrapperLink>,
+    agent: Agent,
+    reader: std::sync::mpsc::Sender<Roster>,
+    refreshes: VecDeque<oneshot::Sender<()>>,
+    watchers: BTreeMap<(LeaseId, ProcessId), AbortHandle>,
+    last_busy: Tick,
+}
+
+impl Journal for Records {
+    fn save(&mut self, tenancy: &Tenancy) -> Result<(), String> {
+        Records::save(self, tenancy).map_err(|error| error.to_string())
+    }
+
+    fn forget(&mut self, id: LeaseId) {
+        Records::forget(self, id);
+    }
+}
+
+impl Agent {
+    /// Loads the driver and takes up the recorded leases. It grants nothing until [`Self::stay_joined`] runs.
+    pub async fn start(config: Config) -> Result<Agent, NoLibrary> {
+        let Config { node, library, simulation, records, users_records } = config;
+        let (jobs, inbox) = mpsc::unbounded_channel();
+        let user = users::named(gpulease_host::own_uid()).await.name;
+        let info = HostInfo {
+            node: node.clone(),
+            user,
+            version: env!("CARGO_PKG_VERSION").into(),
+            simulation: simulation.clone(),
+        };
+        let agent = Agent { jobs, info: Arc::new(info) };
+        let reader = agent.start_reader(Driver::new(library, node.clone())).await?;
+
+        let found = recovery::recover(&records, &users_records, &node);
+        let now = gpulease_host::now().tick;
+        let mut core = Core::new(node, simulation, records);
+        for id in found.damaged {
+            tracing::warn!(lease = %id, "a record is damaged; the lease is taken to be alive");
+            core.on_damaged_record(id, now);
+        }
+        found.tenancies.into_iter().for_each(|tenancy| core.take_up(tenancy, now));
+        let shell = Shell {
+            core,
+            uplink: None,
+            next_uplink: None,
+            wrappers: HashMap::new(),
+            agent: agent.clone(),
+            reader,
+            refreshes: VecDeque::new(),
+            watchers: BTreeMap::new(),
+            last_busy: now,
+        };
+        tokio::spawn(shell.run(inbox));
+        Ok(agent)
+    }
+
+    /// The driver gets a thread to itself, so that a call that hangs stops readings and nothing else.
+    async fn start_reader(&self, mut driver: Driver) -> Result<std::sync::mpsc::Sender<Roster>, NoLibrary> {
+        let (reader, rosters) = std::sync::mpsc::channel::<Roster>();
+        let (loaded, load) = oneshot::channel();
+        let agent = self.clone();
+        std::thread::spawn(move || {
+            loaded.send(driver.check_library()).ok();
+            for roster in rosters {
+                let observation = attribution::observe(&mut driver, &roster);
+                agent.submit(move |shell, now| shell.core.on_observation(observation, now));
+            }
+        });
+        match tokio::time::timeout(DRIVER_START, load).await {
+            Ok(Ok(Err(missing))) => Err(missing),
+            _ => Ok(reader),
+        }
+    }
+
+    pub(crate) fn submit(&self, job: impl FnOnce(&mut Shell, Now) + Send + 'static) {
+        self.jobs.send(Box::new(job)).ok();
+    }
+
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Shell, Now) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (answer, answered) = oneshot::channel();
+        self.submit(move |shell, now| _ = answer.send(job(shell, now)));
+        answered.await.ok()
+    }
+
+    /// Returns once a new reading is on its way to the coordinator, or after a second.
+    pub(crate) async fn refresh(&self) {
+        let (done, refreshed) = oneshot::channel();
+        self.submit(|shell, now| {
+            shell.refreshes.push_back(done);
+            shell.core.on_refresh(now);
+            shell.last_busy = now.tick;
+        });
+        refreshed.await.ok();
+    }
+
+    /// Returns once the agent has had no lease and no question for `period`.
+    pub async fn idle_for(&self, period: Duration) {
+        while let Some(idle) = self.ask(|shell, now| now.tick.since(shell.last_busy)).await {
+            let busy = self.ask(|shell, _| !shell.core.is_idle()).await == Some(true);
+            if idle >= period && !busy {
+                return;
+            }
+            tokio::time::sleep(period.saturating_sub(idle).max(Duration::from_millis(200))).await;
+        }
+    }
+}
+
+impl Shell {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Job>) {
+        let mut jobs = Vec::new();
+        loop {
+            let now = gpulease_host::now();
+            jobs.drain(..).for_each(|job: Job| job(&mut self, now));
+            let (actions, deadline) = self.core.advance(now);
+            actions.into_iter().for_each(|action| self.carry_out(action));
+            self.watch();
+            if !self.core.is_idle() {
+                self.last_busy = now.tick;
+            }
+            tokio::time::timeout(deadline.since(now.tick), inbox.recv_many(&mut jobs, 256)).await.ok();
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Hello(hello) => {
+                self.uplink = self.next_uplink.take();
+                self.send(hello.into());
+            }
+            Action::Send(message) => self.send(message.into()),
+            Action::Tell(id, message) => self.tell(id, message),
+            Action::Read(roster) => _ = self.reader.send(roster),
+            Action::Census(roster, leases) => {
+                let agent = self.agent.clone();
+                std::thread::spawn(move || {
+                    let found = roster.census(&leases);
+                    agent.submit(move |shell, now| shell.core.on_census(found, now));
+                });
+            }
+            Action::Signal { process, owner, signal } => _ = process::signal(process, owner, signal),
+            Action::Refreshed => _ = self.refreshes.pop_front().map(|done| done.send(())),
+        }
+    }
+
+    fn send(&self, request: JoinRequest) {
+        if let Some(uplink) = &self.uplink {
+            uplink.send(request).ok();
+        }
+    }
+
+    fn tell(&mut self, id: LeaseId, message: ToWrapper) {
+        match &message {
+            ToWrapper::Granted(grant) => {
+                tracing::info!(lease = %id, "granted {}", gpulease_core::wording::seats(&grant.seats))
+            }
+            ToWrapper::Closed(closed) => tracing::info!(lease = %id, reason = closed.reason.as_str(), "closed"),
+            _ => {}
+        }
+        if let Some(wrapper) = self.wrappers.get(&id) {
+            wrapper.send(Ok(message.into())).ok();
+        }
+    }
+
+    fn watch(&mut self) {
+        let wanted: BTreeSet<(LeaseId, ProcessId)> = self.core.watched().collect();
+        self.watchers.retain(|key, watcher| {
+            wanted.contains(key) || {
+                watcher.abort();
+                false
+            }
+        });
+        for (id, process) in wanted {
+            let agent = self.agent.clone();
+            self.watchers.entry((id, process)).or_insert_with(|| {
+                let watcher = async move {
+                    exit_of(process).await;
+                    agent.submit(move |shell, now| shell.core.on_exit(id, process, now));
+                };
+                tokio::spawn(watcher).abort_handle()
+            });
+        }
+    }
+}
+
+async fn exit_of(process: ProcessId) {
+    if let Some(Ok(notice)) = process::exit_notice(process).map(pipe::Receiver::from_owned_fd_unchecked)
+        && notice.readable().await.is_ok()
+    {
+        return;
+    }
+    while process::is_alive(process) {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}

@@ -1,0 +1,131 @@
+//! From the request to the moment when the command may start.
+
+use std::time::Duration;
+
+use gpulease_core::hold::{Grant, ToWrapper};
+use gpulease_core::wording::{self, Message};
+use gpulease_core::{EndReason, Wait, format_duration};
+use gpulease_host::child::Gated;
+use gpulease_host::signals::release_signal;
+use tokio::time::Instant;
+
+use super::link::{Event, Link};
+use super::progress::Progress;
+use super::{Wrapper, environment, refused, until};
+use crate::connect::check_simulated;
+use crate::exit::{Failure, NOT_GRANTED};
+
+/// How long past `--wait` a server that has not answered at all is waited for.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(super) enum Admission {
+    /// The agent has recorded this child, which may now run the command.
+    Attached(Gated),
+    Interrupted(i32),
+    Released,
+}
+
+impl Wrapper<'_> {
+    pub(super) async fn await_admission(&mut self, link: &mut Link<'_>) -> Result<Admission, Failure> {
+        let mut progress = Progress::new(self.voice, self.request.clone());
+        let mut granted = None;
+        let admission = self.wait_in_line(link, &mut progress, &mut granted).await;
+        progress.clear();
+        granted.into_iter().for_each(|(child, _)| child.abandon());
+        admission
+    }
+
+    async fn wait_in_line(
+        &mut self,
+        link: &mut Link<'_>,
+        progress: &mut Progress,
+        granted: &mut Option<(Gated, Grant)>,
+    ) -> Result<Admission, Failure> {
+        let give_up_at = self.args.patience().map(|patience| Instant::now() + patience);
+        loop {
+            let answered = progress.wait().is_some() && granted.is_none();
+            let deadline = give_up_at.map(|at| if answered { at } else { at + ANSWER_TIMEOUT });
+            let event = tokio::select! {
+                biased;
+                received = self.signals.next() => match received.signal {
+                    signal if signal == release_signal().as_raw() => return Ok(Admission::Released),
+                    signal if self.inherited.is_fatal(signal) => return Ok(Admission::Interrupted(signal)),
+                    _ => continue,
+                },
+                event = link.next() => event,
+                () = until(deadline) => return Err(self.gave_up(progress.wait())),
+                () = until(progress.next_redraw()) => {
+                    progress.redraw();
+                    continue;
+                }
+            };
+            if !matches!(event, Event::Message(ToWrapper::Attached))
+                && let Some((child, _)) = granted.take()
+            {
+                child.abandon();
+                self.inherited.while_waiting().block_only();
+                link.record_waiting();
+            }
+            match event {
+                Event::Failed(failure) => return Err(failure),
+                Event::Lost => {
+                    progress.say(Message::new("the server has gone away; reconnecting, and keeping this place in line"))
+                }
+                Event::Message(ToWrapper::Waiting(wait)) if give_up_at.is_some_and(|at| Instant::now() >= at) => {
+                    return Err(self.gave_up(Some(&wait)));
+                }
+                Event::Message(ToWrapper::Waiting(wait)) => {
+                    if progress.wait().is_none() {
+                        link.record_waiting();
+                    }
+                    progress.update(wait);
+                }
+                Event::Message(ToWrapper::Granted(grant)) => {
+                    check_simulated(self.site, grant.simulation.is_some())?;
+                    let child = self.fork(environment::for_grant(
+                        self.site,
+                        self.inherited,
+                        link.id(),
+                        &grant,
+                        self.args.uuids,
+                    )?)?;
+                    let (child, grant) = granted.insert((child, grant));
+                    link.attach(grant.seats.clone(), child.process)?;
+                }
+                Event::Message(ToWrapper::Attached) => {
+                    if let Some((child, grant)) = granted.take() {
+                        progress.started(link.id(), &grant);
+                        return Ok(Admission::Attached(child));
+                    }
+                }
+                Event::Message(ToWrapper::Refused(refusal)) => {
+                    link.hang_up();
+                    return Err(refused(&self.request, &refusal));
+                }
+                Event::Message(ToWrapper::Closed(closed)) => {
+                    link.hang_up();
+                    match closed.reason {
+                        EndReason::Released => return Ok(Admission::Released),
+                        EndReason::Failed => {
+                            return Err(Failure::failed(
+                                closed.failure.unwrap_or_else(|| "the server failed the request".into()),
+                            ));
+                        }
+                        _ => link.start_over(),
+                    }
+                }
+                Event::Message(ToWrapper::Stop(_)) => return Ok(Admission::Released),
+            }
+        }
+    }
+
+    fn gave_up(&self, wait: Option<&Wait>) -> Failure {
+        let Some(wait) = wait else { return gpulease_client::Error::Lost.into() };
+        let wanted = wording::wanted(&self.request);
+        let opening = match self.args.patience().filter(|patience| !patience.is_zero()) {
+            Some(patience) => format!("no room for {wanted} within {}", format_duration(patience)),
+            None => format!("no room for {wanted} now"),
+        };
+        Failure::new(NOT_GRANTED, wording::wait(&opening, &self.request, wait, gpulease_host::now().wall))
+    }
+}

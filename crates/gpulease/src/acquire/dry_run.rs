@@ -1,0 +1,43 @@
+//! `acquire --dry-run`. It exits as the real thing would if it gave up at once, and otherwise with 0.
+
+use std::time::Duration;
+
+use gpulease_core::wording::{self, Message};
+use gpulease_core::{Outlook, Request, text};
+
+use crate::cli::AcquireArgs;
+use crate::connect;
+use crate::exit::{Exit, Failure, NEVER_FITS, NOT_GRANTED};
+use crate::output::Voice;
+use crate::site::Site;
+
+pub async fn run(args: &AcquireArgs, request: Request, site: &Site) -> Result<Exit, Failure> {
+    let voice = Voice { quiet: args.quiet };
+    let message = match foresee(args, request, site, voice).await {
+        Err(failure) if args.or_cpu && (failure.no_gpu || [NOT_GRANTED, NEVER_FITS].contains(&failure.code)) => {
+            Message::new(format!("would run with no GPU: {}", failure.message.headline))
+                .details(failure.message.details)
+        }
+        foreseen => foreseen?,
+    };
+    voice.say(message);
+    Ok(Exit::OK)
+}
+
+async fn foresee(args: &AcquireArgs, request: Request, site: &Site, voice: Voice) -> Result<Message, Failure> {
+    let (client, host) = connect::describe(site, voice).await?;
+    let (wanted, now) = (wording::wanted(&request), gpulease_host::now().wall);
+    let label = if host.simulation.is_some() { " (simulated)" } else { "" };
+    match client.explain(&host.node, request.clone()).await? {
+        Outlook::Starts(seats) => Ok(Message::new(format!("would start now with {}{label}", wording::seats(&seats)))),
+        Outlook::Never(refusal) => Err(super::refused(&request, &refusal)),
+        Outlook::Waits(wait) if args.patience() == Some(Duration::ZERO) => Err(Failure::new(
+            NOT_GRANTED,
+            wording::wait(&format!("no room for {wanted} now{label}"), &request, &wait, now),
+        )),
+        Outlook::Waits(wait) => {
+            let opening = format!("would wait for {wanted} ({} in line){label}", text::ordinal(wait.place));
+            Ok(wording::wait(&opening, &request, &wait, now))
+        }
+    }
+}

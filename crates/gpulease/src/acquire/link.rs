@@ -1,0 +1,233 @@
+//! The wrapper's lease, kept across the loss of its server: by connecting again and, in the no-set-up mode, by a
+//! record that any user's server can read.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::time::Duration;
+
+use gpulease_client::{Client, Error, Hold};
+use gpulease_core::hold::{Closed, FromWrapper, MAX_LEFTOVERS, Open, Running, ToWrapper};
+use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, ProcessId, Request, Seat, Tenancy, Ticket, User};
+use gpulease_host::records::Records;
+use gpulease_host::{own_uid, process};
+
+use crate::connect::connect;
+use crate::exit::Failure;
+use crate::output::Voice;
+use crate::site::{Site, unusable};
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LAST_RETRY: Duration = Duration::from_secs(1);
+/// How long a wrapper whose job is over waits for a server that is stuck.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Attempt<'a> = Pin<Box<dyn Future<Output = Result<(Client, Hold), Failure>> + 'a>>;
+
+pub enum Event {
+    Message(ToWrapper),
+    /// The server has gone away. It is said once for each absence.
+    Lost,
+    /// The server cannot be reached at the start, or has refused the stream.
+    Failed(Failure),
+}
+
+enum State<'a> {
+    Down,
+    Connecting(Attempt<'a>),
+    Up(Client, Box<Hold>),
+}
+
+pub struct Link<'a> {
+    site: &'a Site,
+    voice: Voice,
+    impatient: bool,
+    tenancy: Tenancy,
+    /// The agent has recorded the command.
+    attached: bool,
+    records: Option<Records>,
+    state: State<'a>,
+    /// A server has answered, at some time and since the last loss.
+    heard: (bool, bool),
+    pause: Duration,
+}
+
+fn new_id() -> LeaseId {
+    // The standard hasher's keys come from the kernel, so wrappers that start together still differ.
+    use std::hash::{BuildHasher, RandomState};
+    LeaseId::from_random(RandomState::new().hash_one(std::process::id()))
+}
+
+impl<'a> Link<'a> {
+    pub fn new(site: &'a Site, request: Request, impatient: bool, voice: Voice) -> Result<Link<'a>, Failure> {
+        let now = gpulease_host::now();
+        let own = process::inspect(std::process::id())
+            .ok_or_else(|| Failure::failed("gpulease needs /proc to be mounted"))?;
+        // A server that reads the record fills in the user's name and its own node's.
+        let owner = User { name: String::new(), uid: own_uid() };
+        let ticket = Ticket { id: new_id(), owner, node: gpulease_host::host_name(), request, created_at: now.wall };
+        Ok(Link {
+            site,
+            voice,
+            impatient,
+            tenancy: Tenancy::new(Lease::waiting(ticket), Some(own.id), now.tick),
+            attached: false,
+            records: site.is_shared().then(|| site.own_records()).transpose()?,
+            state: State::Down,
+            heard: (false, false),
+            pause: Duration::ZERO,
+        })
+    }
+
+    pub fn id(&self) -> LeaseId {
+        self.tenancy.lease.id()
+    }
+
+    /// The lease's id, if a server has heard of it.
+    pub fn submitted(&self) -> Option<LeaseId> {
+        self.heard.0.then(|| self.id())
+    }
+
+    /// A colleague's server may place a job, but not stop it.
+    pub fn may_stop_job(&self) -> bool {
+        matches!(&self.state, State::Up(client, _) if !self.site.is_shared() || [0, own_uid()].contains(&client.server_uid()))
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Event {
+        loop {
+            let failure = match &mut self.state {
+                State::Down => {
+                    self.state = State::Connecting(self.attempt());
+                    continue;
+                }
+                State::Connecting(attempt) => match attempt.await {
+                    Ok((client, hold)) => {
+                        self.state = State::Up(client, Box::new(hold));
+                        // A running job is told nothing on its return.
+                        if self.attached {
+                            self.heard.1 = true;
+                        }
+                        continue;
+                    }
+                    Err(failure) => Some(failure).filter(|_| self.pause.is_zero()),
+                },
+                State::Up(_, hold) => match hold.next().await {
+                    Ok(message) => {
+                        (self.heard, self.pause) = ((true, true), FIRST_RETRY);
+                        return Event::Message(message);
+                    }
+                    Err(Error::Lost) => None,
+                    Err(error) => Some(error.into()),
+                },
+            };
+            self.state = State::Down;
+            self.pause = (self.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
+            match failure {
+                Some(failure) => return Event::Failed(failure),
+                None if std::mem::take(&mut self.heard.1) => return Event::Lost,
+                None => {}
+            }
+        }
+    }
+
+    fn attempt(&self) -> Attempt<'a> {
+        let Tenancy { lease, wrapper, command, started, .. } = &self.tenancy;
+        let running = command.zip(*started).filter(|_| self.attached).map(|(command, started)| Running {
+            seats: lease.seats.clone(),
+            command,
+            elapsed: gpulease_host::now().tick.since(started),
+        });
+        let start = wrapper.map_or(0, |wrapper| wrapper.start);
+        let open =
+            Open { lease: self.id(), request: lease.ticket.request.clone(), start, impatient: self.impatient, running };
+        let (site, pause) = (self.site, self.pause.mul_f64(0.5 + fastrand::f64()));
+        let voice = Voice { quiet: self.voice.quiet || !pause.is_zero() };
+        Box::pin(async move {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            connect(site, voice, async |client| client.hold(open.clone()).await).await
+        })
+    }
+
+    fn send(&self, message: FromWrapper) {
+        if let State::Up(_, hold) = &self.state {
+            hold.send(message);
+        }
+    }
+
+    fn record(&self) -> Result<(), Failure> {
+        let saved = self.records.as_ref().map_or(Ok(()), |records| records.save(&self.tenancy));
+        saved.map_err(|error| {
+            unusable(std::io::Error::other(format!("cannot record the lease in {}: {error}", self.site.base.display())))
+        })
+    }
+
+    /// Keeps the request's place in line under another user's server.
+    pub fn record_waiting(&mut self) {
+        self.tenancy =
+            Tenancy::new(Lease::waiting(self.tenancy.lease.ticket.clone()), self.tenancy.wrapper, self.tenancy.arrived);
+        self.record().ok();
+    }
+
+    /// Asks again under a new id, for a request that was lost with its server.
+    pub fn start_over(&mut self) {
+        self.records.iter().for_each(|records| records.forget(self.tenancy.lease.id()));
+        self.tenancy.lease.ticket.id = new_id();
+        self.record_waiting();
+        self.state = State::Down;
+    }
+
+    /// The record comes first. A new server holds the socket before it reads records, so it finds every job that an
+    /// earlier server let start.
+    pub fn attach(&mut self, seats: Vec<Seat>, command: ProcessId) -> Result<(), Failure> {
+        let now = gpulease_host::now();
+        self.tenancy.lease =
+            Lease { state: LeaseState::Running, seats, started_at: Some(now.wall), ..self.tenancy.lease.clone() };
+        (self.tenancy.command, self.tenancy.started) = (Some(command), Some(now.tick));
+        self.record()?;
+        self.send(FromWrapper::Attach(command));
+        Ok(())
+    }
+
+    pub fn job_started(&mut self) {
+        self.attached = true;
+        // Now and then, and never while a job waits for it, clear away the records of this user's killed wrappers.
+        self.records.iter().filter(|_| fastrand::u8(..16) == 0).for_each(Records::sweep_dead);
+    }
+
+    /// Ends the wrapper's part, and waits until the next command would see that. A server that is away learns it by
+    /// finding the processes gone.
+    pub async fn finish(&mut self, reason: EndReason, mut leftovers: Vec<ProcessId>) -> Option<Closed> {
+        leftovers.truncate(MAX_LEFTOVERS);
+        if leftovers.is_empty() {
+            self.records.iter().for_each(|records| records.forget(self.tenancy.lease.id()));
+        } else {
+            self.tenancy = Tenancy {
+                wrapper: None,
+                command: None,
+                others: leftovers.clone(),
+                lingering: true,
+                ..self.tenancy.clone()
+            };
+            self.record().ok();
+        }
+        self.send(FromWrapper::Finish { reason, leftovers });
+        let State::Up(_, hold) = &mut self.state else { return None };
+        let closed = async {
+            loop {
+                match hold.next().await.ok()? {
+                    ToWrapper::Closed(closed) => return Some(closed),
+                    ToWrapper::Refused(_) => return None,
+                    _ => {}
+                }
+            }
+        };
+        tokio::time::timeout(CLOSE_TIMEOUT, closed).await.ok().flatten()
+    }
+
+    /// The server has ended the request, and there is nothing more to tell it.
+    pub fn hang_up(&mut self) {
+        self.state = State::Down;
+    }
+}

@@ -1,0 +1,131 @@
+//! What a waiting wrapper shows: the explanation, again less and less often as it changes, and on a terminal one live
+//! line below it. Only that line is ever redrawn, so other programs' output on the same terminal is never erased.
+
+use std::io::{IsTerminal, stderr};
+use std::time::Duration;
+
+use gpulease_core::hold::Grant;
+use gpulease_core::wording::{self, Message};
+use gpulease_core::{LeaseId, Obstacle, Request, Wait, format_duration, text};
+use tokio::time::Instant;
+
+use crate::output::{self, Voice};
+
+const FIRST_GAP: Duration = Duration::from_secs(5);
+const LONGEST_GAP: Duration = Duration::from_secs(30 * 60);
+const ERASE_LINE: &str = "\r\x1b[K";
+
+pub struct Progress {
+    voice: Voice,
+    request: Request,
+    began: Instant,
+    wait: Option<Wait>,
+    /// The gist of the last explanation, the earliest time for the next, and the gap after that.
+    explained: (Option<Gist>, Instant, Duration),
+    live: bool,
+    line_shown: bool,
+}
+
+/// What must change for an explanation to be worth repeating: not every MiB that an outsider takes.
+type Gist = (u32, Obstacle, Vec<LeaseId>, Vec<u32>);
+
+fn gist(wait: &Wait) -> Gist {
+    let holders = wait.closest.iter().flat_map(|card| &card.holders).map(|holder| holder.lease);
+    let outsiders = wait.closest.iter().flat_map(|card| &card.outsiders).map(|outsider| outsider.pid);
+    (wait.place, wait.obstacle, holders.collect(), outsiders.collect())
+}
+
+impl Progress {
+    pub fn new(voice: Voice, request: Request) -> Progress {
+        let live = !voice.quiet && stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        let began = Instant::now();
+        Progress { voice, request, began, wait: None, explained: (None, began, FIRST_GAP), live, line_shown: false }
+    }
+
+    pub fn wait(&self) -> Option<&Wait> {
+        self.wait.as_ref()
+    }
+
+    pub fn update(&mut self, wait: Wait) {
+        self.wait = Some(wait);
+        self.redraw();
+    }
+
+    fn unexplained(&self) -> Option<&Wait> {
+        self.wait.as_ref().filter(|wait| !self.voice.quiet && self.explained.0 != Some(gist(wait)))
+    }
+
+    pub fn next_redraw(&self) -> Option<Instant> {
+        let next_second = self.began + Duration::from_secs(self.began.elapsed().as_secs() + 1);
+        self.wait.as_ref().filter(|_| self.live).map(|_| next_second).or(self.unexplained().map(|_| self.explained.1))
+    }
+
+    pub fn redraw(&mut self) {
+        let (_, due, gap) = self.explained;
+        if let Some(wait) = self.unexplained().filter(|_| Instant::now() >= due) {
+            let message = wording::wait(
+                &wording::waiting_for(&self.request, wait),
+                &self.request,
+                wait,
+                gpulease_host::now().wall,
+            );
+            self.explained = (Some(gist(wait)), Instant::now() + gap, LONGEST_GAP.min(gap * 3));
+            self.say(message);
+        }
+        let in_foreground = rustix::termios::tcgetpgrp(stderr()).is_ok_and(|group| group == rustix::process::getpgrp());
+        if let Some(wait) = self.wait.as_ref().filter(|_| self.live && in_foreground) {
+            let columns =
+                rustix::termios::tcgetwinsize(stderr()).ok().map(|size| size.ws_col).filter(|columns| *columns > 1);
+            output::to_stderr(&format!(
+                "{ERASE_LINE}{}",
+                output::fit(&self.line(wait), usize::from(columns.unwrap_or(80)) - 1)
+            ));
+            self.line_shown = true;
+        }
+    }
+
+    fn line(&self, wait: &Wait) -> String {
+        let mut parts = vec![format!("gpulease: waiting {}, {} in line", self.waited(), text::ordinal(wait.place))];
+        parts.extend(wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most())));
+        match (wait.obstacle, wait.closest.last()) {
+            (Obstacle::Room, Some(card)) => {
+                let mut shares: Vec<_> =
+                    card.holders.iter().map(|holder| (holder.charged, holder.user.as_str())).collect();
+                shares.push((card.outside, "outside"));
+                shares.retain(|(size, _)| size.0 > 0);
+                shares.sort_by(|a, b| b.cmp(a));
+                let shares: Vec<String> = shares.iter().map(|(size, who)| format!("{who} {size}")).collect();
+                parts.push(format!("GPU {}: {}", card.device.index, shares.join(", ")));
+            }
+            (Obstacle::Stale, _) => parts.push("the driver is not answering".into()),
+            _ => parts.push("cards are out of service".into()),
+        }
+        parts.join("; ")
+    }
+
+    fn waited(&self) -> String {
+        format_duration(Duration::from_secs(self.began.elapsed().as_secs()))
+    }
+
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.line_shown) {
+            output::to_stderr(ERASE_LINE);
+        }
+    }
+
+    pub fn say(&mut self, message: Message) {
+        self.clear();
+        self.voice.say(message);
+    }
+
+    /// A job that starts at once on real cards needs no announcement.
+    pub fn started(&mut self, lease: LeaseId, grant: &Grant) {
+        let after = self.wait.as_ref().map(|_| format!(" after {}", self.waited()));
+        let label = grant.simulation.as_ref().map(|_| " (simulated)");
+        if after.is_some() || label.is_some() {
+            let (after, label, seats) =
+                (after.unwrap_or_default(), label.unwrap_or_default(), wording::seats(&grant.seats));
+            self.say(Message::new(format!("lease {lease} starts{after} with {seats}{label}")));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Reaches the host's server, starting one in the no-set-up mode.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use gpulease_client::{Client, Error};
+use gpulease_core::hold::HostInfo;
+use gpulease_core::wording::Message;
+use gpulease_host::background;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+
+use crate::exit::{FAILED, Failure};
+use crate::output::Voice;
+use crate::site::{Site, Socket};
+
+/// A server that we lost a race to may fail or exit in its turn.
+const ATTEMPTS: usize = 5;
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// All that a background server gets of its starter's environment. Names that end in `_` are prefixes.
+const PASSED_ON: [&str; 7] =
+    ["LD_LIBRARY_PATH", "GPULEASE_IDLE_EXIT", "GPULEASE_NODE_NAME", "GPULEASE_SIM_DIR", "NVIDIA_", "NVML_", "__NVML_"];
+
+/// What a background server that cannot start writes to its starter.
+#[derive(Serialize, Deserialize)]
+pub struct StartFailure {
+    cause: String,
+    hint: Option<String>,
+    no_gpu: bool,
+}
+
+impl From<Failure> for StartFailure {
+    fn from(Failure { message, no_gpu, .. }: Failure) -> StartFailure {
+        StartFailure { cause: message.headline, hint: message.hint, no_gpu }
+    }
+}
+
+/// Connects, and makes the `first` call.
+pub async fn connect<T>(
+    site: &Site,
+    voice: Voice,
+    first: impl AsyncFn(&Client) -> Result<T, Error>,
+) -> Result<(Client, T), Failure> {
+    let mut attempts_left = if site.is_shared() { ATTEMPTS } else { 0 };
+    loop {
+        let began = tokio::time::Instant::now();
+        let error = match Client::connect(&site.address).await {
+            Ok(client) => match first(&client).await {
+                Ok(answer) => return Ok((client, answer)),
+                Err(error) => error,
+            },
+            Err(error) => error,
+        };
+        match error {
+            Error::Connect(error) if attempts_left > 0 && error.kind() == ErrorKind::ConnectionRefused => {
+                start_server(site, voice).await?
+            }
+            Error::Lost if attempts_left > 0 && began.elapsed() < START_TIMEOUT / 3 => {}
+            Error::Connect(error) => return Err(no_server(site, &error)),
+            error => return Err(error.into()),
+        }
+        attempts_left -= 1;
+    }
+}
+
+/// Connects, and has the server bring its picture of the cards up to date.
+pub async fn describe(site: &Site, voice: Voice) -> Result<(Client, HostInfo), Failure> {
+    let (client, host) = connect(site, voice, async |client| client.describe().await).await?;
+    check_simulated(site, host.simulation.is_some())?;
+    Ok((client, host))
+}
+
+/// Someone who asks for simulated cards must never get real ones.
+pub fn check_simulated(site: &Site, simulated: bool) -> Result<(), Failure> {
+    if site.cards.is_none() || simulated {
+        return Ok(());
+    }
+    Err(Failure::failed("--simulate was given, but this server has real cards")
+        .hint("leave out --simulate or --socket"))
+}
+
+fn no_server(site: &Site, error: &std::io::Error) -> Failure {
+    let (path, hint) = match &site.socket {
+        Socket::Given(path) => (path, format!("start one with `gpulease serve --socket {}`", path.display())),
+        Socket::System(path) => (path, "this host has the system service; ask its operator to start it".to_owned()),
+        Socket::Shared => {
+            return Failure::failed(format!("the server started, but cannot be reached: {error}"))
+                .hint("run `gpulease serve` to see why");
+        }
+    };
+    Failure::failed(format!("no server answers at {}: {error}", path.display())).hint(hint)
+}
+
+async fn start_server(site: &Site, voice: Voice) -> Result<(), Failure> {
+    let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().filter_map(passed_on).collect();
+    environment.push(("GPULEASE_RUNTIME_DIR".into(), site.base.clone().into()));
+    environment.extend(site.cards.iter().map(|cards| ("GPULEASE_SIMULATE".into(), cards.to_string().into())));
+    let cannot = |cause: String| {
+        Failure::failed(format!("cannot start a server: {cause}")).hint("run `gpulease serve` to see why")
+    };
+
+    let stderr = background::start(&["serve".into(), "--background".into()], environment);
+    let mut stderr = stderr.and_then(pipe::Receiver::from_owned_fd).map_err(|error| cannot(error.to_string()))?;
+    let mut said = Vec::new();
+    tokio::time::timeout(START_TIMEOUT, stderr.read_to_end(&mut said))
+        .await
+        .map_err(|_| cannot("it is not ready".into()))?
+        .ok();
+    let said = String::from_utf8_lossy(&said);
+    if let Some(StartFailure { cause, hint, no_gpu }) = said.lines().find_map(|line| serde_json::from_str(line).ok()) {
+        return Err(Failure { code: FAILED, message: Message { hint, ..Message::new(cause) }, no_gpu });
+    }
+    if gpulease_host::in_container() && site.cards.is_none() {
+        let message = Message::new("this is a container, so its leases are shared only with other jobs inside it.");
+        voice.say(message.hint("to share with the host, mount the host's socket and give it as --socket"));
+    }
+    Ok(())
+}
+
+fn passed_on((name, value): (OsString, OsString)) -> Option<(OsString, OsString)> {
+    let text = name.to_str()?;
+    PASSED_ON.iter().find(|allowed| text == **allowed || (allowed.ends_with('_') && text.starts_with(**allowed)))?;
+    if text != "LD_LIBRARY_PATH" {
+        return Some((name, value));
+    }
+    // The server's working directory is `/`.
+    let folders = std::env::split_paths(&value).filter_map(|folder| std::path::absolute(folder).ok());
+    Some((name, std::env::join_paths(folders).ok()?))
+}

@@ -1,0 +1,80 @@
+//! How the program ends.
+
+use gpulease_core::Invalid;
+use gpulease_core::wording::{self, Message};
+
+use crate::output;
+
+pub const USAGE: i32 = 2;
+pub const NEVER_FITS: i32 = 69;
+pub const NOT_GRANTED: i32 = 75;
+pub const TIME_LIMIT: i32 = 124;
+pub const FAILED: i32 = 125;
+pub const CANNOT_RUN: i32 = 126;
+pub const NOT_FOUND: i32 = 127;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    pub const OK: Exit = Exit::Code(0);
+
+    pub fn leave(self) -> ! {
+        match self {
+            Exit::Code(code) => std::process::exit(code),
+            Exit::Signal(signal) => gpulease_host::signals::die_of(signal),
+        }
+    }
+}
+
+/// An error, in words, with its exit status.
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub code: i32,
+    pub message: Message,
+    /// The host has no GPU to lease, which is no error under `--or-cpu`.
+    pub no_gpu: bool,
+}
+
+impl Failure {
+    pub fn new(code: i32, message: Message) -> Failure {
+        Failure { code, message, no_gpu: false }
+    }
+
+    pub fn failed(cause: impl Into<String>) -> Failure {
+        Failure::new(FAILED, Message::new(cause))
+    }
+
+    pub fn no_gpu(cause: &str) -> Failure {
+        Failure { no_gpu: true, ..Failure::new(FAILED, wording::no_gpu(cause)) }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Failure {
+        Failure { message: self.message.hint(hint), ..self }
+    }
+
+    pub fn report(self) -> Exit {
+        output::say(&self.message);
+        Exit::Code(self.code)
+    }
+}
+
+impl From<Invalid> for Failure {
+    fn from(invalid: Invalid) -> Failure {
+        Failure::new(USAGE, invalid.into())
+    }
+}
+
+impl From<gpulease_client::Error> for Failure {
+    fn from(error: gpulease_client::Error) -> Failure {
+        match error {
+            gpulease_client::Error::Lost => {
+                Failure::failed(error.to_string()).hint("try again; running jobs are not affected")
+            }
+            _ => Failure::failed(error.to_string()),
+        }
+    }
+}

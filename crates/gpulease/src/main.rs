@@ -1,0 +1,54 @@
+//! The `gpulease` command: its flags, the wrapper, the server's wiring, and all that is printed.
+
+// Rust's own start-up changes SIGPIPE and closed descriptors, which a job must inherit as they were.
+#![no_main]
+
+mod acquire;
+mod cli;
+mod connect;
+mod exit;
+mod output;
+mod release;
+mod serve;
+mod simulate;
+mod site;
+mod status;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use gpulease_host::inherited::Inherited;
+
+use cli::Command;
+use exit::{Exit, Failure};
+use site::Site;
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> ! {
+    let inherited = Inherited::capture();
+    for (name, value) in &inherited.environment {
+        if value.is_empty() && name.as_encoded_bytes().starts_with(b"GPULEASE_") {
+            // SAFETY: there is no other thread yet. An empty variable is meant as an unset one.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+    let exit = catch_unwind(AssertUnwindSafe(|| run(&inherited).unwrap_or_else(Failure::report)));
+    exit.unwrap_or(Exit::Code(exit::FAILED)).leave()
+}
+
+fn run(inherited: &Inherited) -> Result<Exit, Failure> {
+    let cli = cli::parse()?;
+    let site = Site::new(cli.site)?;
+    // One thread: the wrapper forks, and takes its signals through a descriptor.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::failed(format!("cannot start: {error}")))?;
+    // Dropping the runtime would wait for calls that may hang.
+    Box::leak(Box::new(runtime)).block_on(async {
+        match cli.command {
+            Command::Acquire(args) => acquire::run(*args, &site, inherited).await,
+            Command::Status(args) => status::run(&args, &site).await,
+            Command::Release(args) => release::run(&args, &site).await,
+            Command::Serve(args) => serve::run(args, &site).await,
+        }
+    })
+}

@@ -1,0 +1,107 @@
+//! `gpulease release`.
+
+use std::time::Duration;
+
+use gpulease_client::{Client, Code, Error};
+use gpulease_core::wording::Message;
+use gpulease_core::{Lease, LeaseId, LeaseState, Tenancy};
+use gpulease_host::membership::Roster;
+use gpulease_host::process::{self, Signal};
+use gpulease_host::{own_uid, signals};
+use tokio::time::{Instant, sleep};
+
+use crate::cli::ReleaseArgs;
+use crate::connect;
+use crate::exit::{Exit, Failure};
+use crate::output::Voice;
+use crate::site::Site;
+
+/// How long after the grace period a job may take to die.
+const KILL_WAIT: Duration = Duration::from_secs(10);
+
+/// Stops all of the jobs at once, and returns when their leases have ended.
+pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
+    let voice = Voice { quiet: args.quiet };
+    let (client, _) = connect::describe(site, voice).await?;
+    let mut exit = Exit::OK;
+    let mut stopping = Vec::new();
+    for &id in &args.ids {
+        match begin(&client, site, id).await {
+            Ok(Some(stop)) => stopping.push(stop),
+            Ok(None) => voice.say(Message::new(format!("lease {id} had already ended"))),
+            Err(failure) => exit = failure.report(),
+        }
+    }
+    let mut pause = Duration::from_millis(2);
+    while !stopping.is_empty() {
+        for stop in std::mem::take(&mut stopping) {
+            let id = stop.lease.id();
+            if client.lease(id).await?.state == LeaseState::Ended {
+                voice.say(Message::new(format!("released lease {id} ({})", stop.lease.ticket.request.name)));
+            } else if Instant::now() >= stop.kill_at + KILL_WAIT {
+                let failure = Failure::failed(format!("lease {id} is released, but its job has not stopped"));
+                exit = failure
+                    .hint(
+                        "its memory stays charged until it exits; it may be stuck in the driver, or be another user's",
+                    )
+                    .report();
+            } else {
+                stop.orphans
+                    .iter()
+                    .filter(|_| Instant::now() >= stop.kill_at)
+                    .for_each(|job| signal_job(job, &[Signal::KILL]));
+                stopping.push(stop);
+            }
+        }
+        if !stopping.is_empty() {
+            sleep(pause).await;
+            pause = Duration::from_millis(200).min(pause * 2);
+        }
+    }
+    Ok(exit)
+}
+
+struct Stop {
+    lease: Lease,
+    kill_at: Instant,
+    /// A job that neither a wrapper nor the server can stop, which leaves it to this command.
+    orphans: Option<Tenancy>,
+}
+
+async fn begin(client: &Client, site: &Site, id: LeaseId) -> Result<Option<Stop>, Failure> {
+    if client.lease(id).await.map_err(explain)?.state == LeaseState::Ended {
+        return Ok(None);
+    }
+    let lease = client.release(id).await.map_err(explain)?;
+    let owner = lease.ticket.owner.uid;
+    // A colleague's server cannot stop this user's job.
+    let powerless = site.is_shared() && ![0, owner].contains(&client.server_uid());
+    let records =
+        site.users_records().into_iter().find(|(uid, _)| powerless && *uid == owner && [0, owner].contains(&own_uid()));
+    let orphans = records.and_then(|(_, records)| records.get(id)).filter(|tenancy| {
+        let told =
+            |wrapper| [signals::release_signal(), Signal::CONT].iter().all(|it| process::signal(wrapper, owner, *it));
+        tenancy.lease.ticket.owner.uid == owner && !tenancy.wrapper.is_some_and(told)
+    });
+    orphans.iter().for_each(|job| signal_job(job, &[Signal::TERM, Signal::CONT]));
+    Ok(Some(Stop { kill_at: Instant::now() + lease.ticket.request.grace, lease, orphans }))
+}
+
+fn signal_job(tenancy: &Tenancy, signals: &[Signal]) {
+    let members = Roster::new([tenancy]).census(&[tenancy.lease.id()]).into_values().flatten();
+    for member in members.filter(|member| !member.carrier || process::has_gpu_open(member.process.pid)) {
+        signals.iter().for_each(|signal| _ = process::signal(member.process, tenancy.lease.ticket.owner.uid, *signal));
+    }
+}
+
+fn explain(error: Error) -> Failure {
+    match error {
+        Error::Refused { code: Code::NotFound, message } => {
+            Failure::failed(message).hint("`gpulease status` lists the leases")
+        }
+        Error::Refused { code: Code::PermissionDenied, message } => {
+            Failure::failed(message).hint("only its owner or root may release it")
+        }
+        other => other.into(),
+    }
+}

@@ -1,0 +1,34 @@
+//! Puts the stand-in drivers on disk for `--simulate`.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use gpulease_core::Simulation;
+use gpulease_host::folders;
+use gpulease_sim::{LIBRARIES, World};
+
+use crate::exit::Failure;
+use crate::site::unusable;
+
+pub struct StandIns {
+    /// The caller's own copy of the libraries.
+    pub libraries: PathBuf,
+    /// The cards' state, which all users share.
+    pub world: PathBuf,
+}
+
+pub fn install(base: &Path, simulation: &Simulation) -> Result<StandIns, Failure> {
+    let libraries = folders::install(base, "sim", &LIBRARIES).map_err(unusable)?;
+    let world = base.join(format!("gpulease-sim-{:08x}", simulation.world));
+    let sizes: Vec<u64> = simulation.cards.sizes().iter().map(|size| size.0).collect();
+    World::create(&world, &sizes, simulation.world.into())
+        .map_err(|error| unusable(io::Error::other(format!("cannot use {}: {error}", world.display()))))?;
+    Ok(StandIns { libraries, world })
+}
+
+/// Tells the stand-in for NVML, which this process is about to load, where its cards are.
+#[allow(unsafe_code)]
+pub fn enter(stand_ins: &StandIns) {
+    // SAFETY: the server calls this before it starts any thread.
+    unsafe { std::env::set_var(gpulease_sim::DIR_VARIABLE, &stand_ins.world) };
+}

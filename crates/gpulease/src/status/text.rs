@@ -1,0 +1,161 @@
+//! `status` for people: each card as a bar, then the leases, then the waiters.
+
+use std::time::Duration;
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{CellAlignment, Table, presets};
+use gpulease_core::wording::{self, short_model};
+use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, WallTime, format_duration};
+
+use super::Status;
+use crate::output::fit;
+
+const BAR_CELLS: u64 = 20;
+const LEASED: (char, Style) = ('#', AnsiColor::Cyan.on_default());
+const OUTSIDE: (char, Style) = ('x', AnsiColor::Yellow.on_default());
+const AVAILABLE: (char, Style) = ('.', Style::new().dimmed());
+
+pub(super) fn status(status: &Status) -> String {
+    let (waiters, holders): (Vec<&Lease>, Vec<&Lease>) =
+        status.leases.iter().partition(|lease| lease.state == LeaseState::Waiting);
+    let mut sections: Vec<String> = status.nodes.iter().map(node).collect();
+    sections.push(if holders.is_empty() { "No leases.".to_owned() } else { leases(&holders, status.now) });
+    if !waiters.is_empty() {
+        sections.push(queue(&waiters, status.now));
+    }
+    if status.shared {
+        let pid = status.server_pid.map(|pid| format!(" (PID {pid})")).unwrap_or_default();
+        sections.push(format!("This is {}'s server{pid}, shared by everyone on the host.", status.host.user));
+    }
+    sections.join("\n\n") + "\n"
+}
+
+/// The lines of a table with no rules. Columns whose heading starts with `>` are set right.
+fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')))
+        .add_rows(rows);
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.lines().map(|line| line.trim_end().to_owned()).collect()
+}
+
+fn node(node: &NodeStatus) -> String {
+    let bold = Style::new().bold();
+    let notes = [(node.simulated, " (simulated cards)"), (!node.up, " (down: its agent is not connected)")];
+    let mut lines = vec![format!(
+        "{bold}{}{bold:#}{}",
+        node.name,
+        notes.map(|(shown, note)| if shown { note } else { "" }).concat()
+    )];
+    if node.devices.is_empty() {
+        lines.push(
+            node.driver_fault
+                .clone()
+                .unwrap_or_else(|| "no cards: the driver reports none, or is not answering".into()),
+        );
+        return lines.join("\n");
+    }
+    let row = |card: &DeviceStatus| {
+        let model = fit(short_model(&card.device.model), 24);
+        let sizes = [card.leased, card.outside, card.available]
+            .map(|size| if size == Mib::ZERO { "-".into() } else { size.to_string() });
+        [vec![card.device.index.to_string(), model, bar(card, false)], sizes.to_vec()].concat()
+    };
+    let mut rows =
+        table(&["GPU", "MODEL", "MEMORY", "># LEASED", ">x OUTSIDE", ">. AVAILABLE"], node.devices.iter().map(row))
+            .into_iter();
+    lines.extend(rows.next());
+    for (card, row) in node.devices.iter().zip(rows) {
+        // Colour goes on after the columns are measured.
+        lines.push(row.replace(&bar(card, false), &bar(card, true)));
+        lines.extend(notes_on(card).into_iter().map(|note| format!("     {note}")));
+    }
+    lines.join("\n")
+}
+
+/// Any part that is more than nothing gets a cell. What is neither used nor available is left blank.
+fn bar(card: &DeviceStatus, coloured: bool) -> String {
+    let whole = card.capacity.max(card.leased + card.outside).0.max(1);
+    let cells = |size: Mib| {
+        (size.0.saturating_mul(BAR_CELLS).saturating_add(whole / 2) / whole).clamp(u64::from(size.0 >= 64), BAR_CELLS)
+    };
+    let outside = cells(card.outside).min(BAR_CELLS - cells(card.leased).min(1));
+    let leased = cells(card.leased).min(BAR_CELLS - outside);
+    let rest = if card.available > Mib::ZERO { AVAILABLE } else { (' ', Style::new()) };
+    let part = |((symbol, style), cells): ((char, Style), u64)| {
+        let text = symbol.to_string().repeat(cells as usize);
+        if coloured { format!("{style}{text}{style:#}") } else { text }
+    };
+    format!("[{}]", [(LEASED, leased), (OUTSIDE, outside), (rest, BAR_CELLS - leased - outside)].map(part).concat())
+}
+
+fn notes_on(card: &DeviceStatus) -> Vec<String> {
+    if let Some(reason) = card.state.reason() {
+        return vec![format!("{}: {reason}", card.state.as_str())];
+    }
+    let mut notes = Vec::new();
+    if !card.outsiders.is_empty() || card.outside >= Mib(64) {
+        notes.push(format!("outside: {}", wording::outsiders(card)));
+    }
+    let hidden = card.outsiders.is_empty() && card.outside >= Mib(256) && !card.holders.is_empty();
+    if !card.attributable || hidden {
+        notes.push("the driver does not say who uses what, so leased jobs may count as outside too".into());
+    }
+    if card.single_process {
+        notes.push("exclusive-process mode: one lease at a time".into());
+    }
+    for holder in card.holders.iter().filter(|holder| holder.charged > holder.budget) {
+        notes.push(match holder.budget {
+            Mib::ZERO => format!("lease {} uses {} here, but leased another card", holder.lease, holder.charged),
+            budget => format!("lease {} uses {}, over its {budget} budget", holder.lease, holder.charged),
+        });
+    }
+    notes
+}
+
+fn span(span: Duration) -> String {
+    format_duration(Duration::from_secs(span.as_secs()))
+}
+
+fn leases(leases: &[&Lease], now: WallTime) -> String {
+    let row = |lease: &&Lease| {
+        let cards: Vec<String> = lease.seats.iter().map(|seat| seat.index.to_string()).collect();
+        let most =
+            |size: fn(&gpulease_core::Seat) -> Mib| lease.seats.iter().map(size).max().unwrap_or_default().to_string();
+        let age = span(now.since(lease.started_at.unwrap_or(lease.ticket.created_at)));
+        let limit = lease.ticket.request.time_limit.map(|limit| format!("/{}", span(limit))).unwrap_or_default();
+        vec![
+            lease.id().to_string(),
+            lease.ticket.owner.name.clone(),
+            lease.state.as_str().to_owned(),
+            cards.join(","),
+            most(|seat| seat.budget),
+            most(|seat| seat.used),
+            age + &limit,
+            fit(&lease.ticket.request.name, 40),
+        ]
+    };
+    table(&["LEASE", "USER", "STATE", "GPU", ">BUDGET", ">USED", ">TIME", "NAME"], leases.iter().map(row)).join("\n")
+}
+
+fn queue(waiters: &[&Lease], now: WallTime) -> String {
+    let row = |(lease, place): (&&Lease, u32)| {
+        let ticket = &lease.ticket;
+        vec![
+            ticket.id.to_string(),
+            ticket.owner.name.clone(),
+            gpulease_core::text::ordinal(place),
+            wording::wanted(&ticket.request),
+            span(now.since(ticket.created_at)),
+            fit(&ticket.request.name, 40),
+        ]
+    };
+    table(&["WAITING", "USER", "PLACE", "WANTS", ">TIME", "NAME"], waiters.iter().zip(1..).map(row)).join("\n")
+}

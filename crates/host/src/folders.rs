@@ -1,0 +1,85 @@
+//! Each user's folder under `/var/tmp`, which outlives a logout and is on local disk, unlike `/run/user` or a home.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::own_uid;
+
+const PREFIX: &str = "gpulease-";
+
+/// Makes the caller's folder in `base`, and then `parts` below it. Anyone may read them, and only the caller write.
+pub fn own(base: &Path, parts: &[&str]) -> io::Result<PathBuf> {
+    let mut path = base.join(format!("{PREFIX}{}", own_uid()));
+    make_own(&path)?;
+    for part in parts {
+        path.push(part);
+        make_own(&path)?;
+    }
+    Ok(path)
+}
+
+fn make_own(path: &Path) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("cannot use {}: {error}", path.display()));
+    match fs::DirBuilder::new().mode(0o755).create(path) {
+        // The umask may have taken the read bits that colleagues' servers need.
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755)).map_err(named),
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(named(error)),
+        Err(_) if is_folder_of(path, own_uid()) => Ok(()),
+        Err(_) => Err(named(io::Error::other("it is not a folder that only you can write"))),
+    }
+}
+
+fn is_folder_of(path: &Path, uid: u32) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_dir() && found.uid() == uid && found.mode() & 0o022 == 0)
+}
+
+/// Every user's folder in `base`, with the uid that really owns it.
+pub fn everyones(base: &Path) -> Vec<(u32, PathBuf)> {
+    let owned = |entry: fs::DirEntry| {
+        let uid = entry.file_name().to_str()?.strip_prefix(PREFIX)?.parse().ok()?;
+        is_folder_of(&entry.path(), uid).then(|| (uid, entry.path()))
+    };
+    fs::read_dir(base).into_iter().flatten().flatten().filter_map(owned).collect()
+}
+
+/// Puts libraries in a folder of the caller's that is named for their contents, and returns it. They arrive by
+/// rename, since replacing a loaded library in place crashes whoever has it loaded.
+pub fn install(base: &Path, kind: &str, files: &[(&str, &[u8])]) -> io::Result<PathBuf> {
+    let mut hasher = crc32fast::Hasher::new();
+    files.iter().for_each(|(_, bytes)| hasher.update(bytes));
+    let dir = own(base, &[&format!("{kind}-{:08x}", hasher.finalize())])?;
+    for (name, bytes) in files {
+        let path = dir.join(name);
+        if fs::metadata(&path).is_ok_and(|found| found.len() == bytes.len() as u64) {
+            continue;
+        }
+        let draft = dir.join(format!(".new-{}", std::process::id()));
+        fs::write(&draft, bytes)?;
+        fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
+        fs::rename(draft, path)?;
+    }
+    Ok(dir)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_that_others_can_write_or_that_is_a_link_is_not_trusted() {
+        let base = tempfile::tempdir().unwrap();
+        let path = own(base.path(), &[]).unwrap();
+        assert_eq!(everyones(base.path()), [(own_uid(), path.clone())]);
+
+        fs::rename(&path, base.path().join(format!("{PREFIX}{}", own_uid() + 1))).unwrap();
+        std::os::unix::fs::symlink(base.path(), &path).unwrap();
+        assert!(own(base.path(), &[]).is_err() && everyones(base.path()).is_empty());
+
+        fs::remove_file(&path).unwrap();
+        fs::set_permissions(own(base.path(), &[]).unwrap(), Permissions::from_mode(0o777)).unwrap();
+        assert!(own(base.path(), &[]).is_err() && everyones(base.path()).is_empty());
+    }
+}

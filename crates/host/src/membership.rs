@@ -1,0 +1,113 @@
+//! Which lease a process belongs to.
+//!
+//! A process belongs by descent from the nearest process that a lease is known to have, or else by carrying
+//! `GPULEASE_LEASE` as the lease's user.
+
+use std::collections::{BTreeMap, HashMap};
+
+use gpulease_core::{LeaseId, ProcessId, Tenancy};
+
+use crate::background::SERVER_NAME;
+use crate::process::{self, Info};
+
+/// Bounds the walk up a process tree that changes while it is read.
+const MAX_DEPTH: usize = 512;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Member {
+    pub process: ProcessId,
+    /// It only carries the variable, as a tmux server might, and so is signalled only if it holds GPU memory.
+    pub carrier: bool,
+}
+
+/// The leases to look for, and the processes that each is known to have.
+#[derive(Debug, Clone, Default)]
+pub struct Roster {
+    known: BTreeMap<ProcessId, LeaseId>,
+    /// `None` where the owner is not known.
+    owners: BTreeMap<LeaseId, Option<u32>>,
+}
+
+impl Roster {
+    pub fn new<'a>(tenancies: impl IntoIterator<Item = &'a Tenancy>) -> Roster {
+        let mut roster = Roster::default();
+        for tenancy in tenancies {
+            let id = tenancy.lease.id();
+            roster.owners.insert(id, Some(tenancy.lease.ticket.owner.uid));
+            // A nested lease's wrapper and command are its own, even if the outer lease has listed them too.
+            roster.known.extend(tenancy.wrapper.iter().chain(&tenancy.command).map(|process| (*process, id)));
+            tenancy.others.iter().for_each(|process| _ = roster.known.entry(*process).or_insert(id));
+        }
+        roster
+    }
+
+    /// Adds a lease of which nothing is known but its id.
+    pub fn add_unknown(&mut self, id: LeaseId) {
+        self.owners.entry(id).or_insert(None);
+    }
+
+    pub fn lease_of(&self, process: &Info) -> Option<LeaseId> {
+        self.lease_by_descent(process).or_else(|| self.carried(process))
+    }
+
+    /// Reads no process's memory, and so never blocks.
+    pub fn lease_by_descent(&self, process: &Info) -> Option<LeaseId> {
+        self.descend(process, process::inspect)
+    }
+
+    fn descend(&self, process: &Info, inspect: impl Fn(u32) -> Option<Info>) -> Option<LeaseId> {
+        if self.known.is_empty() {
+            return None;
+        }
+        lineage(process, inspect).find_map(|ancestor| self.known.get(&ancestor.id).copied())
+    }
+
+    fn carried(&self, process: &Info) -> Option<LeaseId> {
+        let may_carry = |owner: &Option<u32>| owner.is_none_or(|uid| uid == process.uid);
+        self.owners.values().find(|owner| may_carry(owner))?;
+        process::carried_lease(process.id.pid).filter(|id| self.owners.get(id).is_some_and(may_carry))
+    }
+
+    /// Looks through all processes for the members of `leases`.
+    pub fn census(&self, leases: &[LeaseId]) -> BTreeMap<LeaseId, Vec<Member>> {
+        let found = self.scan(leases);
+        // A process that forks and exits during a scan can slip through it, so "none" needs a second look.
+        if found.values().any(Vec::is_empty) { self.scan(leases) } else { found }
+    }
+
+    fn scan(&self, leases: &[LeaseId]) -> BTreeMap<LeaseId, Vec<Member>> {
+        let table = table();
+        let visible = table.values().filter_map(|info| {
+            let descent = self.descend(info, |pid| table.get(&pid).cloned());
+            Some((descent.or_else(|| self.carried(info))?, Member { process: info.id, carrier: descent.is_none() }))
+        });
+        let hidden = (self.known.iter())
+            .filter(|(process, _)| !table.contains_key(&process.pid) && process::is_hidden(process.pid))
+            .map(|(process, id)| (*id, Member { process: *process, carrier: false }));
+        let mut found: BTreeMap<_, _> = leases.iter().map(|id| (*id, Vec::new())).collect();
+        for (id, member) in visible.chain(hidden) {
+            found.entry(id).and_modify(|members| members.push(member));
+        }
+        found.values_mut().for_each(|members| members.sort_by_key(|member| (member.process.start, member.process.pid)));
+        found
+    }
+}
+
+fn table() -> HashMap<u32, Info> {
+    process::all().into_iter().map(|info| (info.id.pid, info)).collect()
+}
+
+/// The process and its ancestors. It stops short of a background server, which is no part of the job that started it.
+fn lineage(process: &Info, inspect: impl Fn(u32) -> Option<Info>) -> impl Iterator<Item = Info> {
+    let ancestors = std::iter::successors(Some(process.clone()), move |info| inspect(info.parent));
+    ancestors.take(MAX_DEPTH).take_while(|info| info.name != SERVER_NAME)
+}
+
+/// Everything below a process, newest first.
+pub fn descendants(root: u32) -> Vec<Info> {
+    let table = table();
+    let below = |info: &&Info| lineage(info, |pid| table.get(&pid).cloned()).any(|ancestor| ancestor.parent == root);
+    let mut found: Vec<Info> = table.values().filter(below).cloned().collect();
+    found.sort_by_key(|info| std::cmp::Reverse((info.id.start, info.id.pid)));
+    found
+}

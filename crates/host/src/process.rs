@@ -1,0 +1,127 @@
+//! Single processes: who they are, whether they live, and how to signal one without hitting its successor.
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+
+use gpulease_core::text::clean;
+use gpulease_core::{LeaseId, ProcessId};
+use procfs::process::Process;
+use rustix::io::Errno;
+pub use rustix::process::Signal;
+use rustix::process::{Pid, PidfdFlags, kill_process, pidfd_open, pidfd_send_signal, test_kill_process};
+
+/// The variable that names a job's lease.
+pub const LEASE_VARIABLE: &str = "GPULEASE_LEASE";
+
+/// A live process.
+#[derive(Debug, Clone)]
+pub struct Info {
+    pub id: ProcessId,
+    pub parent: u32,
+    pub group: u32,
+    pub uid: u32,
+    pub name: String,
+    pub stopped: bool,
+}
+
+fn open(pid: u32) -> Option<Process> {
+    Process::new(i32::try_from(pid).ok()?).ok()
+}
+
+fn describe(process: &Process) -> Option<Info> {
+    let stat = process.stat().ok()?;
+    // A process whose first thread has exited shows as a zombie while the others run on.
+    if matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1 {
+        return None;
+    }
+    Some(Info {
+        id: ProcessId { pid: stat.pid as u32, start: stat.starttime },
+        parent: stat.ppid as u32,
+        group: stat.pgrp as u32,
+        uid: process.uid().ok()?,
+        name: clean(&stat.comm, 64),
+        stopped: stat.state == 'T',
+    })
+}
+
+/// `None` if the process is dead, or hidden from this one.
+pub fn inspect(pid: u32) -> Option<Info> {
+    describe(&open(pid)?)
+}
+
+/// Like [`inspect`], and `None` too if the PID has passed to another process.
+pub fn find(process: ProcessId) -> Option<Info> {
+    inspect(process.pid).filter(|info| info.id == process)
+}
+
+/// Every process that can be seen. It takes about 15 µs for each.
+pub fn all() -> Vec<Info> {
+    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(|process| describe(&process)).collect()
+}
+
+/// Under `hidepid`, another user's process is missing from `/proc` although it lives.
+pub fn is_hidden(pid: u32) -> bool {
+    let exists = raw(pid).is_some_and(|pid| test_kill_process(pid) == Err(Errno::PERM));
+    exists && open(pid).is_none_or(|process| process.stat().is_err())
+}
+
+pub fn is_alive(process: ProcessId) -> bool {
+    find(process).is_some() || is_hidden(process.pid)
+}
+
+/// The lease named in a process's environment. The read blocks while that process is stuck in the driver.
+pub fn carried_lease(pid: u32) -> Option<LeaseId> {
+    open(pid)?.environ().ok()?.get(OsStr::new(LEASE_VARIABLE))?.to_str()?.parse().ok()
+}
+
+/// Whether a process has a card open, which is the nearest that one can tell without NVML.
+pub fn has_gpu_open(pid: u32) -> bool {
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let is_card = |path: &str| {
+        path.starts_with("/dev/nvidia-uvm") || (path.contains("/gpulease-sim-") && path.contains("/processes/"))
+    };
+    descriptors.filter_map(|it| std::fs::read_link(it.path()).ok()).any(|path| is_card(&path.to_string_lossy()))
+}
+
+/// Finds the child of `parent` that a process in another PID namespace knows as `child`.
+pub fn child_of(parent: u32, child: ProcessId) -> Option<ProcessId> {
+    if find(child).is_some_and(|info| info.parent == parent) || (is_hidden(parent) && is_hidden(child.pid)) {
+        return Some(child);
+    }
+    let inner_pid = |info: &Info| open(info.id.pid)?.status().ok()?.nspid?.last().map(|pid| *pid as u32);
+    all().iter().find(|info| info.parent == parent && inner_pid(info) == Some(child.pid)).map(|info| info.id)
+}
+
+fn raw(pid: u32) -> Option<Pid> {
+    Pid::from_raw(i32::try_from(pid).ok()?)
+}
+
+/// A descriptor that becomes readable when the process exits. `None` if it is gone, or the kernel is older than 5.3.
+pub fn exit_notice(process: ProcessId) -> Option<OwnedFd> {
+    pidfd_open(raw(process.pid)?, PidfdFlags::empty()).ok().filter(|_| is_alive(process))
+}
+
+/// Signals the process if it is still that process and still `owner`'s. Says whether it did.
+pub fn signal(process: ProcessId, owner: u32, signal: Signal) -> bool {
+    let Some(pid) = raw(process.pid) else { return false };
+    // The descriptor is taken before the check, so the PID cannot change hands between the check and the signal.
+    let descriptor = pidfd_open(pid, PidfdFlags::empty());
+    find(process).is_some_and(|info| info.uid == owner || owner == 0)
+        && descriptor.map_or_else(|_| kill_process(pid, signal), |it| pidfd_send_signal(it, signal)).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pid_with_another_start_time_or_owner_gets_no_signal() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let Info { id, uid, .. } = inspect(child.id()).unwrap();
+        let earlier = ProcessId { start: id.start - 1, ..id };
+        assert!(!is_alive(earlier) && !signal(earlier, uid, Signal::KILL) && !signal(id, uid + 1, Signal::KILL));
+        assert!(is_alive(id) && signal(id, uid, Signal::KILL));
+        child.wait().unwrap();
+        assert!(!is_alive(id));
+    }
+}

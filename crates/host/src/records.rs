@@ -1,0 +1,128 @@
+//! Records of the leases on this host, one file each, named `LEASE.BOOT`.
+//!
+//! The agent keeps a folder of them, and in the no-set-up mode so does each user. They must outlive a server but not
+//! the host, so they are never synced, and those from another boot mean nothing.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use gpulease_core::{LeaseId, Tenancy, envelope};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use crate::process;
+
+/// The format of the records that this build writes.
+pub const FORMAT_VERSION: u32 = 1;
+const MAX_RECORD_BYTES: u64 = 1 << 20;
+const MAX_RECORDS: usize = 100_000;
+
+static BOOT: LazyLock<String> = LazyLock::new(|| {
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    id.chars().filter(char::is_ascii_hexdigit).collect()
+});
+
+#[derive(Debug, Clone)]
+pub struct Records {
+    dir: PathBuf,
+    owner: u32,
+}
+
+/// A folder's contents.
+#[derive(Debug, Default)]
+pub struct Found {
+    pub tenancies: Vec<Tenancy>,
+    /// Leases whose records cannot be read. They may well be running.
+    pub damaged: Vec<LeaseId>,
+}
+
+impl Records {
+    /// Files in `dir` that are not `owner`'s are passed over.
+    pub fn new(dir: PathBuf, owner: u32) -> Records {
+        Records { dir, owner }
+    }
+
+    fn path(&self, id: LeaseId) -> PathBuf {
+        self.dir.join(format!("{id}.{}", *BOOT))
+    }
+
+    pub fn save(&self, tenancy: &Tenancy) -> io::Result<()> {
+        let path = self.path(tenancy.lease.id());
+        let draft = path.with_extension("new");
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o644).open(&draft)?;
+        file.set_permissions(Permissions::from_mode(0o644))?;
+        file.write_all(&envelope::seal(FORMAT_VERSION, tenancy))?;
+        // Renaming over a file makes ext4 write it out at once; exchanging the two does not.
+        match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
+            Ok(()) => fs::remove_file(draft),
+            Err(_) => fs::rename(draft, path),
+        }
+    }
+
+    pub fn forget(&self, id: LeaseId) {
+        fs::remove_file(self.path(id)).ok();
+    }
+
+    pub fn get(&self, id: LeaseId) -> Option<Tenancy> {
+        self.read(id).ok().flatten()
+    }
+
+    pub fn load(&self) -> Found {
+        let mut found = Found::default();
+        for (id, _) in self.files().filter(|(id, path)| *path == self.path(*id)) {
+            match self.read(id) {
+                Ok(tenancy) => found.tenancies.extend(tenancy),
+                Err(_) => found.damaged.push(id),
+            }
+        }
+        found
+    }
+
+    /// Removes what other boots left.
+    pub fn sweep_earlier_boots(&self) {
+        let stale =
+            |(id, path): &(LeaseId, PathBuf)| *path != self.path(*id) && path.extension() != Some("new".as_ref());
+        self.files().filter(stale).for_each(|(_, path)| _ = fs::remove_file(path));
+    }
+
+    /// Removes what killed wrappers left.
+    pub fn sweep_dead(&self) {
+        self.sweep_earlier_boots();
+        let dead = self.load().tenancies.into_iter().filter(|tenancy| !tenancy.processes().any(process::is_alive));
+        dead.for_each(|tenancy| self.forget(tenancy.lease.id()));
+    }
+
+    fn files(&self) -> impl Iterator<Item = (LeaseId, PathBuf)> {
+        let named = |path: PathBuf| Some((Path::file_stem(&path)?.to_str()?.parse().ok()?, path));
+        fs::read_dir(&self.dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .take(MAX_RECORDS)
+            .filter_map(move |file| named(file.path()))
+    }
+
+    /// `None` if there is no such record. The folder may be another user's, so nothing in it is taken on trust.
+    fn read(&self, id: LeaseId) -> io::Result<Option<Tenancy>> {
+        let file =
+            match File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(self.path(id)) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ELOOP | libc::ENXIO)) => {
+                    return Ok(None);
+                }
+                opened => opened?,
+            };
+        let about = file.metadata()?;
+        if !about.is_file() || about.uid() != self.owner {
+            return Ok(None);
+        }
+        let mut sealed = Vec::new();
+        file.take(MAX_RECORD_BYTES).read_to_end(&mut sealed)?;
+        let tenancy: Tenancy = envelope::open(FORMAT_VERSION, &sealed).map_err(io::Error::other)?;
+        match tenancy.lease.validated() {
+            Ok(lease) if lease.id() == id => Ok(Some(Tenancy { lease, ..tenancy })),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Signals as data: blocked, and read from a descriptor.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal};
+
+/// What `gpulease release` sends to its user's own wrapper. It is never passed on to a job.
+pub fn release_signal() -> Signal {
+    // SAFETY: the C library reserves only the lowest real-time signals.
+    unsafe { Signal::from_raw_unchecked(libc::SIGRTMAX() - 3) }
+}
+
+#[derive(Clone, Copy)]
+pub struct SignalSet(libc::sigset_t);
+
+impl SignalSet {
+    pub fn of(signals: impl IntoIterator<Item = i32>) -> SignalSet {
+        // SAFETY: `sigemptyset` initialises the set, and `sigaddset` refuses numbers that are out of range.
+        unsafe {
+            let mut set = MaybeUninit::zeroed().assume_init();
+            libc::sigemptyset(&mut set);
+            signals.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+            SignalSet(set)
+        }
+    }
+
+    pub fn all() -> SignalSet {
+        SignalSet::of(1..=libc::SIGRTMAX())
+    }
+
+    pub fn contains(&self, signal: i32) -> bool {
+        // SAFETY: the set is initialised.
+        unsafe { libc::sigismember(&self.0, signal) == 1 }
+    }
+
+    fn apply(&self, how: i32) -> SignalSet {
+        let mut before = SignalSet::of([]);
+        // SAFETY: both sets are initialised.
+        unsafe { libc::pthread_sigmask(how, &self.0, &mut before.0) };
+        before
+    }
+
+    /// Blocks these signals too, and returns what was blocked before.
+    pub fn block(&self) -> SignalSet {
+        self.apply(libc::SIG_BLOCK)
+    }
+
+    /// Blocks these signals and no others.
+    pub fn block_only(&self) {
+        self.apply(libc::SIG_SETMASK);
+    }
+
+    /// Takes one of these signals if it is pending.
+    pub(crate) fn take_pending(&self) -> bool {
+        let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the set and the timeout are initialised, and the details may be left out.
+        unsafe { libc::sigtimedwait(&self.0, std::ptr::null_mut(), &no_wait) > 0 }
+    }
+}
+
+/// Ignores a signal or gives it its default action, and says whether it was ignored before.
+pub(crate) fn set_ignored(signal: i32, ignored: bool) -> bool {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) == libc::SIG_IGN }
+}
+
+pub(crate) fn is_ignored(signal: i32) -> bool {
+    // SAFETY: with no new action, `sigaction` only fills in the old one, for which zeroes are a valid start.
+    unsafe {
+        let mut action: libc::sigaction = MaybeUninit::zeroed().assume_init();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Sends any signal to a process, or with a negative `target` to a group.
+pub(crate) fn send(target: i32, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(target, signal) };
+}
+
+/// Takes a signal's default action in this process. For a stop signal, it returns once the process is continued.
+pub fn suffer(signal: i32) {
+    set_ignored(signal, false);
+    let blocked = SignalSet::of([signal]).apply(libc::SIG_UNBLOCK);
+    send(std::process::id() as i32, signal);
+    blocked.block_only();
+}
+
+/// Dies of a signal, with no core dump.
+pub fn die_of(signal: i32) -> ! {
+    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).ok();
+    // A core pattern that pipes to a program takes no notice of the limit.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).ok();
+    suffer(signal);
+    // The first process of a PID namespace cannot be killed from within.
+    std::process::exit(128 + signal)
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Received {
+    pub signal: i32,
+    /// Zero if the kernel sent it, as for a terminal's keys.
+    pub sender: u32,
+}
+
+impl Received {
+    /// How much one read of [`descriptor`] gives.
+    pub const BYTES: usize = size_of::<libc::signalfd_siginfo>();
+
+    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Received {
+        // SAFETY: the structure is plain integers, and the array has its size.
+        let info: libc::signalfd_siginfo = unsafe { std::ptr::read_unaligned(bytes.as_ptr().cast()) };
+        Received { signal: info.ssi_signo as i32, sender: info.ssi_pid }
+    }
+}
+
+/// A non-blocking descriptor that yields whichever signals are blocked. The process must have one thread.
+pub fn descriptor() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised, and a new descriptor has no other owner.
+    unsafe {
+        match libc::signalfd(-1, &SignalSet::all().0, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor)),
+        }
+    }
+}

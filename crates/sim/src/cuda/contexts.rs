@@ -1,0 +1,121 @@
+//! Contexts. Each takes its card's overhead while it is active, and frees its blocks when it goes.
+
+use super::driver::{Context, Driver, STACK, with};
+use super::{Code, DEVICE_UNAVAILABLE, INVALID_CONTEXT, written};
+use crate::out::Out;
+
+impl Driver {
+    fn new_context(&mut self, ordinal: i32, retained: Option<u32>) -> usize {
+        let handle = self.fresh_address(1) as usize;
+        self.contexts.insert(handle, Context { ordinal, retained, active: false });
+        handle
+    }
+
+    fn primary(&mut self, ordinal: i32) -> Result<usize, Code> {
+        self.card(ordinal)?;
+        let found = self.contexts.iter().find(|(_, context)| context.ordinal == ordinal && context.retained.is_some());
+        Ok(found.map(|(handle, _)| *handle).unwrap_or_else(|| self.new_context(ordinal, Some(0))))
+    }
+
+    fn context(&mut self, handle: usize) -> Result<&mut Context, Code> {
+        self.contexts.get_mut(&handle).ok_or(INVALID_CONTEXT)
+    }
+
+    fn activate(&mut self, handle: usize) -> Result<(), Code> {
+        let &mut Context { ordinal, active, .. } = self.context(handle)?;
+        if !active {
+            let card = self.card(ordinal)?.clone();
+            let taken = || self.world.holdings(card.index).iter().any(|holding| holding.pid != std::process::id());
+            if card.compute_mode == 2 || (card.compute_mode == 3 && taken()) {
+                return Err(DEVICE_UNAVAILABLE);
+            }
+            self.take(ordinal, card.context)?;
+            self.context(handle)?.active = true;
+        }
+        Ok(())
+    }
+
+    fn tear_down(&mut self, handle: usize) -> Result<(), Code> {
+        let context = self.context(handle)?;
+        let ordinal = context.ordinal;
+        if std::mem::take(&mut context.active) {
+            let blocks = self.blocks.values().filter(|block| block.context == handle);
+            let bytes = self.card(ordinal)?.context + blocks.map(|block| block.bytes).sum::<u64>();
+            self.blocks.retain(|_, block| block.context != handle);
+            self.give_back(ordinal, bytes);
+        }
+        Ok(())
+    }
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> Code {
+    with(|driver| {
+        let handle = driver.primary(device)?;
+        driver.activate(handle)?;
+        *driver.context(handle)?.retained.get_or_insert(0) += 1;
+        written(context.put(handle))
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Code {
+    with(|driver| {
+        let handle = driver.primary(device)?;
+        let retained = driver.context(handle)?.retained.get_or_insert(0);
+        *retained = retained.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+        if *retained == 0 { driver.tear_down(handle) } else { Ok(()) }
+    })
+}
+
+/// A reset drops no reference.
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxReset_v2(device: i32) -> Code {
+    with(|driver| driver.primary(device).and_then(|handle| driver.tear_down(handle)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxCreate_v2(context: Out<usize>, _flags: u32, device: i32) -> Code {
+    with(|driver| {
+        let handle = driver.new_context(device, None);
+        driver.activate(handle)?;
+        STACK.with_borrow_mut(|stack| stack.push(handle));
+        written(context.put(handle))
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxDestroy_v2(context: usize) -> Code {
+    with(|driver| {
+        driver.tear_down(context)?;
+        driver.contexts.remove(&context);
+        STACK.with_borrow_mut(|stack| stack.pop_if(|current| *current == context));
+        Ok(())
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxSetCurrent(context: usize) -> Code {
+    STACK.with_borrow_mut(Vec::pop);
+    if context == 0 { 0 } else { cuCtxPushCurrent_v2(context) }
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> Code {
+    with(|driver| driver.context(context).map(|_| STACK.with_borrow_mut(|stack| stack.push(context))))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxPopCurrent_v2(context: Out<usize>) -> Code {
+    with(|_| STACK.with_borrow_mut(Vec::pop).map(|popped| _ = context.put(popped)).ok_or(INVALID_CONTEXT))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> Code {
+    with(|_| written(context.put(STACK.with_borrow(|stack| stack.last().copied().unwrap_or(0)))))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Code {
+    with(|driver| written(device.put(driver.current()?.1)))
+}

@@ -1,0 +1,233 @@
+//! The stand-in for NVML. A device handle is the card's index plus one.
+
+#![allow(non_snake_case, unsafe_code)]
+
+use std::ffi::c_char;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use crate::out::Out;
+use crate::{Card, Holding, Kind, Settings, World};
+
+type Code = u32;
+const UNINITIALIZED: Code = 1;
+const INVALID_ARGUMENT: Code = 2;
+const NOT_SUPPORTED: Code = 3;
+const INSUFFICIENT_SIZE: Code = 7;
+const DRIVER_NOT_LOADED: Code = 9;
+const GPU_LOST: Code = 15;
+const VERSION_MISMATCH: Code = 25;
+
+static WORLD: OnceLock<World> = OnceLock::new();
+
+/// Every call starts here, and so is subject to the `hang` fault.
+fn settings(world: &World) -> Settings {
+    loop {
+        let settings = world.settings();
+        if settings.get("hang") != Some(1) {
+            return settings;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn written(result: Option<()>) -> Result<(), Code> {
+    result.ok_or(INVALID_ARGUMENT)
+}
+
+fn on_world(call: impl FnOnce(&World, &Settings) -> Result<(), Code>) -> Code {
+    WORLD.get().ok_or(UNINITIALIZED).and_then(|world| call(world, &settings(world))).err().unwrap_or(0)
+}
+
+fn on_card(device: usize, call: impl FnOnce(&World, &Settings, &Card) -> Result<(), Code>) -> Code {
+    on_world(|world, settings| match world.cards(settings).get(device.wrapping_sub(1)) {
+        None => Err(INVALID_ARGUMENT),
+        Some(card) if card.lost => Err(GPU_LOST),
+        Some(card) => call(world, settings, card),
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlInit_v2() -> Code {
+    let Some(world) = World::from_env() else { return DRIVER_NOT_LOADED };
+    settings(&world).get("init_error").unwrap_or_else(|| {
+        WORLD.get_or_init(|| world);
+        0
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlInitWithFlags(_flags: u32) -> Code {
+    nvmlInit_v2()
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlShutdown() -> Code {
+    0
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlErrorString(_code: Code) -> *const c_char {
+    c"Simulated error".as_ptr()
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlSystemGetDriverVersion(text: Out<c_char>, length: u32) -> Code {
+    on_world(|_, _| written(text.put_text(length as usize, "595.00.00")))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlSystemGetCudaDriverVersion(version: Out<i32>) -> Code {
+    on_world(|_, _| written(version.put(13020)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> Code {
+    on_world(|world, settings| written(count.put(world.cards(settings).len() as u32)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: Out<usize>) -> Code {
+    on_card(index as usize + 1, |_, _, card| written(device.put(card.index + 1)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetIndex(device: usize, index: Out<u32>) -> Code {
+    on_card(device, |_, _, card| written(index.put(card.index as u32)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetName(device: usize, text: Out<c_char>, length: u32) -> Code {
+    on_card(device, |_, _, card| written(text.put_text(length as usize, &card.model)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetUUID(device: usize, text: Out<c_char>, length: u32) -> Code {
+    on_card(device, |_, _, card| written(text.put_text(length as usize, &card.uuid_text())))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetComputeMode(device: usize, mode: Out<u32>) -> Code {
+    on_card(device, |_, _, card| written(mode.put(card.compute_mode)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetMigMode(device: usize, current: Out<u32>, pending: Out<u32>) -> Code {
+    on_card(device, |_, settings, card| {
+        let mode = settings.of_card(card.index, "mig").ok_or(NOT_SUPPORTED)?;
+        written(current.put(mode).and(pending.put(mode)))
+    })
+}
+
+/// No kernel ever runs, so the card is always idle.
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetUtilizationRates(device: usize, rates: Out<[u32; 2]>) -> Code {
+    on_card(device, |_, _, _| written(rates.put([0, 0])))
+}
+
+#[repr(C)]
+pub struct PciInfo {
+    legacy_id: [u8; 16],
+    domain_bus_device: [u32; 3],
+    product: [u32; 2],
+    id: [u8; 32],
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetPciInfo_v3(device: usize, info: Out<PciInfo>) -> Code {
+    fn padded<const N: usize>(text: &str) -> [u8; N] {
+        std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+    }
+    on_card(device, |_, _, card| {
+        let id = format!("00000000:{:02X}:00.0", card.bus % 256);
+        let (legacy_id, id) = (padded(&id[4..]), padded(&id));
+        written(info.put(PciInfo { legacy_id, domain_bus_device: [0, card.bus, 0], product: [0x10de, 0], id }))
+    })
+}
+
+fn free(world: &World, settings: &Settings, card: &Card) -> Result<u64, Code> {
+    settings.of_card(card.index, "memory_error").map_or_else(|| Ok(world.free(card)), Err)
+}
+
+/// Total, free and used. Here the driver's reserve counts as used.
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetMemoryInfo(device: usize, memory: Out<[u64; 3]>) -> Code {
+    on_card(device, |world, settings, card| {
+        let free = free(world, settings, card)?;
+        written(memory.put([card.total, free, card.total - free]))
+    })
+}
+
+/// Version, total, reserved, free and used.
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: usize, memory: Out<[u64; 5]>) -> Code {
+    const VERSION: u32 = 0x0200_0028;
+    on_card(device, |world, settings, card| {
+        if memory.get().ok_or(INVALID_ARGUMENT)?[0] as u32 != VERSION {
+            return Err(VERSION_MISMATCH);
+        }
+        let free = free(world, settings, card)?;
+        let used = card.total.saturating_sub(card.reserved + free);
+        written(memory.put([VERSION.into(), card.total, card.reserved, free, used]))
+    })
+}
+
+/// An entry is three words: the PID, the memory, and two MIG ids. The `processes` setting imitates real drivers' faults.
+fn processes(device: usize, kinds: &[Kind], count: &Out<u32>, entries: &Out<u64>) -> Code {
+    on_card(device, |world, settings, card| {
+        let fault: String = settings.of_card(card.index, "processes").unwrap_or_default();
+        if fault == "unsupported" {
+            return Err(NOT_SUPPORTED);
+        }
+        let mut listed = world.holdings(card.index);
+        listed.retain(|holding| kinds.contains(&holding.kind) && fault != "hidden");
+        let room = count.get().ok_or(INVALID_ARGUMENT)? as usize;
+        written(count.put(listed.len() as u32))?;
+        if room < listed.len() {
+            return Err(INSUFFICIENT_SIZE);
+        }
+        let entry = |holding: &Holding| match fault.as_str() {
+            "unsized" => vec![holding.pid.into(), u64::MAX, u64::MAX],
+            "wide" => vec![holding.pid.into(), holding.bytes, u64::MAX, 0],
+            "garbage" => vec![0xdead_beef, u64::MAX - 1, 0],
+            _ => vec![holding.pid.into(), holding.bytes, u64::MAX],
+        };
+        written(listed.iter().flat_map(entry).enumerate().try_for_each(|(at, word)| entries.put_at(at, word)))
+    })
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(device: usize, count: Out<u32>, entries: Out<u64>) -> Code {
+    processes(device, &[Kind::Compute, Kind::Both], &count, &entries)
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: usize, count: Out<u32>, entries: Out<u64>) -> Code {
+    processes(device, &[Kind::Graphics, Kind::Both], &count, &entries)
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn nvmlDeviceGetMPSComputeRunningProcesses_v3(
+    device: usize,
+    count: Out<u32>,
+    entries: Out<u64>,
+) -> Code {
+    processes(device, &[Kind::Mps], &count, &entries)
+}
+
+/// Monitors such as nvitop need these to exist.
+macro_rules! not_supported {
+    ($($name:ident)*) => {$(
+        #[cfg_attr(stand_in, unsafe(no_mangle))]
+        pub extern "C" fn $name() -> Code {
+            NOT_SUPPORTED
+        }
+    )*};
+}
+
+not_supported! {
+    nvmlDeviceGetDecoderUtilization nvmlDeviceGetEncoderUtilization nvmlDeviceGetDisplayActive
+    nvmlDeviceGetDriverModel_v2 nvmlDeviceGetFanSpeed nvmlDeviceGetPerformanceState nvmlDeviceGetPersistenceMode
+    nvmlDeviceGetPowerManagementLimit nvmlDeviceGetPowerUsage nvmlDeviceGetProcessUtilization
+    nvmlDeviceGetTemperatureV nvmlDeviceGetTotalEccErrors nvmlDeviceIsMigDeviceHandle
+}
