@@ -137,7 +137,7 @@ impl Agent {
     }
 
     /// Returns once a new reading is on its way to the coordinator, or after a second.
-    pub(crate) async fn refresh(&self) {
+    pub async fn refresh(&self) {
         let (done, refreshed) = oneshot::channel();
         self.submit(|shell, now| {
             shell.refreshes.push_back(done);

@@ -113,7 +113,7 @@ async fn start_server(site: &Site, voice: Voice) -> Result<(), Failure> {
     if let Some(StartFailure { cause, hint, no_gpu }) = said.lines().find_map(|line| serde_json::from_str(line).ok()) {
         return Err(Failure { code: FAILED, message: Message { hint, ..Message::new(cause) }, no_gpu });
     }
-    if gpulease_host::in_container() && site.cards.is_none() {
+    if gpulease_host::in_container() && site.is_host_wide() {
         let message = Message::new("this is a container, so its leases are shared only with other jobs inside it.");
         voice.say(message.hint("to share with the host, mount the host's socket and give it as --socket"));
     }

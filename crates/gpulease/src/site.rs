@@ -72,6 +72,11 @@ impl Site {
         self.socket == Socket::Shared
     }
 
+    /// Nobody has asked for cards or a server of their own.
+    pub fn is_host_wide(&self) -> bool {
+        self.cards.is_none() && self.base == Path::new(DEFAULT_BASE)
+    }
+
     pub fn path(&self) -> Option<&Path> {
         self.address.as_pathname()
     }

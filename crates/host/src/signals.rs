@@ -85,9 +85,9 @@ pub(crate) fn send(target: i32, signal: i32) {
 /// Takes a signal's default action in this process. For a stop signal, it returns once the process is continued.
 pub fn suffer(signal: i32) {
     set_ignored(signal, false);
-    let blocked = SignalSet::of([signal]).apply(libc::SIG_UNBLOCK);
+    // Sent first, so that it merges with one that is already pending.
     send(std::process::id() as i32, signal);
-    blocked.block_only();
+    SignalSet::of([signal]).apply(libc::SIG_UNBLOCK).block_only();
 }
 
 /// Dies of a signal, with no core dump.

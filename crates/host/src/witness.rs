@@ -52,8 +52,10 @@ impl Witness {
     /// Stops the wrapper as the job has stopped, so that the shell sees it. The witness wakes the wrapper if the job
     /// is continued or killed on its own, or at the deadline.
     pub fn stop_with_job(&mut self, signal: i32, deadline: Option<Tick>) {
-        self.ask([0, deadline.map_or(u64::MAX, |deadline| deadline.0)]);
-        signals::suffer(signal);
+        if process::find(self.job).is_some_and(|job| job.stopped) {
+            self.ask([0, deadline.map_or(u64::MAX, |deadline| deadline.0)]);
+            signals::suffer(signal);
+        }
     }
 
     /// Notes that a child has been reaped, in case it was the witness.
@@ -73,6 +75,15 @@ impl Witness {
     }
 
     fn ask(&mut self, message: Message) -> Option<bool> {
+        // It was stopped with the group, and the wrapper has been continued alone.
+        if let Some(stopped) = self.pid().and_then(process::inspect).filter(|witness| witness.stopped) {
+            signals::send(stopped.id.pid as i32, libc::SIGCONT);
+            self.exchange([libc::SIGCONT as u64, 0]);
+        }
+        self.exchange(message)
+    }
+
+    fn exchange(&mut self, message: Message) -> Option<bool> {
         let (_, link) = self.sibling.as_mut()?;
         let mut answer = [0];
         let asked =

@@ -3,7 +3,7 @@
 use gpulease_core::hold::{Closed, Open, Running, ToWrapper};
 use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, ProcessId, Tenancy, Ticket, User, WallTime};
 
-use super::{Action, Core, Journal, Phase, Stay};
+use super::{Action, Core, Journal, Phase, Stay, Stop};
 
 /// The lease id is another process's.
 #[derive(Debug, PartialEq, Eq)]
@@ -90,6 +90,10 @@ impl<J: Journal> Core<J> {
         let Some(stay) = self.stays.get_mut(&id) else { return };
         if !stay.is_held() || (leftovers.is_none() && stay.tenancy.others.is_empty()) {
             return self.close(id, reason, now.tick);
+        }
+        // The wrapper has stopped its descendants. Whatever else belongs to the lease is owed the same warning.
+        if stay.stop.is_some() {
+            stay.stop = Some(Stop { kill_at: now.tick + stay.tenancy.lease.ticket.request.grace, warned: false });
         }
         stay.tenancy.others.extend(leftovers.into_iter().flatten());
         (stay.outcome, stay.next_census, stay.last_held) = (Some(reason), Some(now.tick), now.tick);

@@ -27,6 +27,8 @@ struct Job {
     /// When the time limit runs out or, once the job is being stopped, when it is killed.
     deadline: Option<Tick>,
     stopping: Option<EndReason>,
+    /// The job has stopped, and the wrapper has yet to.
+    stopped_by: Option<i32>,
     exit: Option<Exit>,
 }
 
@@ -50,18 +52,13 @@ impl Job {
 
     /// Says whether the wrapper has any child left.
     fn reap(&mut self) -> bool {
-        let mut stopped_by = None;
-        let any_left = child::reap(|pid, change| match (pid == self.process.pid, change) {
+        child::reap(|pid, change| match (pid == self.process.pid, change) {
             (true, Change::Exited(code)) => self.exit = Some(Exit::Code(code)),
             (true, Change::Killed(signal)) => self.exit = Some(Exit::Signal(signal)),
-            (true, Change::Stopped(signal)) => stopped_by = Some(signal),
+            (true, Change::Stopped(signal)) => self.stopped_by = Some(signal),
             (false, Change::Stopped(_)) => {}
             (false, _) => self.witness.reaped(pid),
-        });
-        if let Some(signal) = stopped_by.filter(|_| self.exit.is_none() && self.stopping.is_none()) {
-            self.witness.stop_with_job(signal, self.deadline);
-        }
-        any_left
+        })
     }
 }
 
@@ -81,6 +78,7 @@ impl Wrapper<'_> {
             witness: Witness::start(child.process),
             deadline,
             stopping: None,
+            stopped_by: None,
             exit: None,
         };
         let launched = child.open();
@@ -132,6 +130,12 @@ impl Wrapper<'_> {
                     Event::Lost => self.voice.say(Message::new("the server has gone away; the job runs on, and keeps its lease")),
                     Event::Message(_) | Event::Failed(_) => {}
                 },
+                // Last, since a signal that is still to be passed on may continue the job.
+                Some(signal) = async { job.stopped_by.take() } => {
+                    if job.stopping.is_none() {
+                        job.witness.stop_with_job(signal, job.deadline);
+                    }
+                }
             }
         }
     }

@@ -127,6 +127,8 @@ async fn join(agent: &Agent, coordinator: &Coordinator) -> Result<(), Failure> {
     let only_connection = tokio_stream::once(Ok::<_, Infallible>(far)).chain(tokio_stream::pending());
     tokio::spawn(Server::builder().add_service(coordinator.agent_service()).serve_with_incoming(only_connection));
     tokio::spawn(agent.clone().stay_joined(gpulease_client::channel_over(near).await?));
+    // The first client must find the cards read and the stored leases settled.
+    agent.refresh().await;
     Ok(())
 }
 

@@ -1,0 +1,200 @@
+//! Several Unix users on one host, and namespaces. The users are ones that every Linux has.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::harness::{BINARY, Finished, Host, Running, eventually, is_alive, kill};
+
+const ANN: &str = "daemon";
+const BOB: &str = "nobody";
+
+/// With a copy of the binary that other users can reach.
+fn shared_host() -> Host {
+    let host = Host::one_card();
+    host.sh(&format!("rm bin/gpulease; cp {BINARY} bin/; chmod -R a+rX bin lib gpulease-sim-test")).ok();
+    host
+}
+
+fn as_user(user: &str) -> String {
+    format!("setpriv --reuid {user} --regid $(id -g {user}) --clear-groups")
+}
+
+/// A strict umask must not hide a user's records from a colleague's server.
+fn start(host: &Host, user: &str, arguments: &str) -> Running {
+    host.spawn(host.shell(&format!("umask 077; exec {} gpulease {arguments}", as_user(user))))
+}
+
+fn hold(host: &Host, user: &str, flags: &str, steps: &str) -> Running {
+    let job = start(host, user, &format!("acquire {flags} -- job {steps} say ready until done"));
+    job.says("ready\n");
+    job
+}
+
+fn serve_as(host: &Host, user: &str) {
+    assert!(start(host, user, "status").finish().ok().stdout.contains(&format!("This is {user}'s server")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn users_share_one_server_and_control_only_their_own_leases() {
+    let host = shared_host();
+    serve_as(&host, ANN);
+    let job = hold(&host, BOB, "--mem 20G --grace 5m", "trap 15 fork 5 alloc 0 6000 until done");
+    eventually("the use to be attributed", || host.status().leases()[0]["devices"][0]["used_mib"] == 6000);
+    let waiter = start(&host, ANN, "acquire --mem 8G -- true");
+    let id = host.status().id(0);
+    waiter.says(&format!("lease {id}  {BOB}  job"));
+
+    start(&host, ANN, &format!("release {id}")).finish().exits(125).said(&format!("belongs to {BOB}"));
+    let release = start(&host, BOB, &format!("release {id}"));
+    job.says("signal 15\nsignal 15\n");
+    host.touch("done");
+    assert_eq!(job.finish().ok().stdout, "ready\nsignal 15\nsignal 15\n");
+    release.finish().ok();
+    waiter.finish().ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_users_server_charges_every_recorded_lease_before_it_grants() {
+    let host = shared_host();
+    let job = hold(&host, ANN, "--mem 10G", "");
+    hold(&host, ANN, "--mem 10G", "").kill();
+    let waiter = start(&host, ANN, "acquire --mem 10G -- true");
+    waiter.says("in line");
+    let before = host.status();
+    // Stopped wrappers can neither start a server nor tell the next one anything.
+    [&job, &waiter].iter().for_each(|wrapper| wrapper.signal(Signal::STOP));
+    kill(before.server_pid(), Signal::KILL);
+    eventually("the server to die", || !is_alive(before.server_pid()));
+
+    start(&host, BOB, "acquire --mem 8G --no-wait -- true").finish().exits(75);
+    let after = host.status();
+    assert_eq!((&after.0["server"]["user"], after.states()), (&BOB.into(), vec!["running", "running", "waiting"]));
+    assert!((0..3).all(|place| after.id(place) == before.id(place) && after.leases()[place]["user"] == ANN));
+    [&job, &waiter].iter().for_each(|wrapper| wrapper.signal(Signal::CONT));
+    host.touch("done");
+    job.finish().ok();
+    waiter.finish().ok();
+    host.until_states(&[]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn under_a_colleagues_server_your_own_commands_stop_your_jobs() {
+    let host = shared_host();
+    serve_as(&host, ANN);
+    hold(&host, BOB, "--time 1s", "").finish().exits(124);
+    hold(&host, BOB, "--grace 200ms", "trap 15 mark pid").kill();
+    start(&host, BOB, &format!("release {}", host.status().id(0))).finish().ok();
+    assert!(!is_alive(host.marked("pid")));
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_colleagues_server_cannot_stop_a_job() {
+    use std::os::linux::net::SocketAddrExt;
+    let host = shared_host();
+    serve_as(&host, ANN);
+    let job = hold(&host, BOB, "--grace 0", "");
+    // Root's call makes the server order a stop, with none of the signalling that `gpulease release` adds.
+    let base = host.path("").components().collect::<std::path::PathBuf>();
+    let name = format!("gpulease/real/{:08x}", crc32fast::hash(base.as_os_str().as_encoded_bytes()));
+    let client = gpulease_client::Client::connect(&std::os::unix::net::SocketAddr::from_abstract_name(name).unwrap())
+        .await
+        .unwrap();
+    client.release(host.status().id(0).parse().unwrap()).await.unwrap();
+    host.run("acquire --wait 3s -- true").exits(75);
+    host.touch("done");
+    job.finish().ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_record_speaks_only_for_the_user_who_owns_it() {
+    let host = shared_host();
+    serve_as(&host, BOB);
+    start(&host, BOB, "acquire -- true").finish().ok();
+    let job = hold(&host, ANN, "--mem 20G", "");
+    job.signal(Signal::STOP);
+    let (ann, bob) = (format!("gpulease-$(id -u {ANN})/real/leases"), format!("gpulease-$(id -u {BOB})/real/leases"));
+    let server = host.status().server_pid();
+    kill(server, Signal::KILL);
+    eventually("the server to die", || !is_alive(server));
+    host.sh(&format!(
+        "mv {ann}/* {bob}/; chown {BOB} {bob}/*; mkfifo {bob}/fifofifo.$(tr -d - < /proc/sys/kernel/random/boot_id)"
+    ))
+    .ok();
+    assert_eq!(host.status().states(), [""; 0], "the processes in it are not that user's");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_server_run_by_root_stops_any_users_orphaned_job_for_that_user() {
+    let host = shared_host().served();
+    hold(&host, BOB, "", "mark pid").kill();
+    let id = host.status().id(0);
+    start(&host, ANN, &format!("release {id}")).finish().exits(125);
+    start(&host, BOB, &format!("release {id}")).finish().ok();
+    assert!(!is_alive(host.marked("pid")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_hidden_by_hidepid_is_not_taken_for_dead() {
+    let host = shared_host();
+    let hidden = format!("mount -t proc -o hidepid=2 proc /proc && exec {} gpulease serve", as_user(ANN));
+    let server = host.spawn(host.shell(&format!("exec unshare --mount sh -c '{hidden}'")));
+    server.says("serving");
+    hold(&host, BOB, "--mem 20G", "").kill();
+    host.run("acquire --mem 8G --wait 1s -- true").exits(75);
+    host.touch("done");
+    host.until_states(&[]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_in_a_pid_namespace_of_its_own_is_followed() {
+    let host = shared_host().served();
+    let inside = "gpulease acquire --mem 20G -- job say ready until done & job until kill; kill -9 $!; job until never";
+    let container = host.spawn(host.shell(&format!("exec unshare --pid --fork --mount-proc sh -c '{inside}'")));
+    container.says("ready");
+    fs::write(host.path("kill"), "").unwrap();
+    host.run("acquire --mem 8G --wait 1s -- true").exits(75);
+    host.run(&format!("release {}", host.status().id(0))).ok();
+}
+
+/// Runs a script with the default runtime folder, in namespaces where that folder is the scratch host's.
+fn on_a_fresh_machine(host: &Host, script: &str) -> Finished {
+    let setup = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mount --bind . /var/tmp; cd /var/tmp
+        unset GPULEASE_RUNTIME_DIR
+        export PATH=/var/tmp/bin:$PATH LD_LIBRARY_PATH=/var/tmp/lib GPULEASE_SIM_DIR=/var/tmp/gpulease-sim-test";
+    fs::write(host.path("script"), format!("set -e\n{setup}\n{script}")).unwrap();
+    host.sh("unshare --mount --net --pid --kill-child --mount-proc bash script")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_container_is_told_once_that_it_shares_with_nobody() {
+    let finished =
+        on_a_fresh_machine(&shared_host(), "touch /run/.containerenv; gpulease acquire true; gpulease acquire true")
+            .ok();
+    assert_eq!(finished.stderr.matches("mount the host's socket").count(), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn where_the_system_service_is_installed_clients_use_only_it_and_it_takes_over_recorded_leases() {
+    let script = format!(
+        "{} gpulease acquire --mem 20G -- job mark pid until done & job until pid
+        mkdir /run/gpulease
+        gpulease acquire true || echo without the service: $?
+        gpulease serve & job until /run/gpulease/gpulease.sock
+        gpulease acquire --mem 8G --no-wait true || echo with it: $?",
+        as_user(BOB)
+    );
+    let finished =
+        on_a_fresh_machine(&shared_host(), &script).ok().said("ask its operator").said(&format!("{BOB}  job"));
+    assert_eq!(finished.stdout, "without the service: 125\nwith it: 75\n");
+}

@@ -1,0 +1,170 @@
+//! The server dies, records are damaged, and the clock jumps.
+
+use std::fs;
+use std::path::PathBuf;
+
+use gpulease_core::{EndReason, LeaseState, ProcessId};
+use gpulease_host::records::Records;
+use rustix::process::Signal;
+
+use crate::harness::{Host, compiled, eventually, is_alive, kill};
+
+fn record_files(host: &Host) -> Vec<PathBuf> {
+    fs::read_dir(host.path("state/agent")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+pub fn with_faults(mut host: Host) -> Host {
+    host.set_variable("LD_PRELOAD", compiled("faults", &["-shared", "-fPIC"]).to_str().unwrap());
+    host.set_variable("FAULTS", host.path("").to_str().unwrap());
+    host
+}
+
+#[test]
+fn killing_the_server_costs_no_job_no_lease_and_no_place_in_line() {
+    let mut host = Host::one_card().served();
+    let job = host.hold("--mem 20G", "alloc 0 1000");
+    let waiters = ["first", "second"].map(|name| {
+        let waiter = host.start(&format!("acquire --mem 20G -- sh -c 'echo {name} >> order'"));
+        waiter.says("in line");
+        waiter
+    });
+    let before = host.status();
+    // The first waiter is the last to come back.
+    waiters[0].signal(Signal::STOP);
+    for _ in 0..3 {
+        host.take_server().kill();
+        host.start_server();
+        assert_eq!(host.status().leases(), before.leases());
+    }
+    waiters[0].signal(Signal::CONT);
+    host.touch("done");
+    job.finish().ok().said("the job runs on");
+    waiters.into_iter().for_each(|waiter| _ = waiter.finish().ok());
+    assert_eq!(fs::read_to_string(host.path("order")).unwrap(), "first\nsecond\n");
+}
+
+#[test]
+fn no_job_fails_or_overbooks_while_the_server_is_killed_again_and_again() {
+    let host = Host::one_card();
+    // Each job takes all of its budget, so a third on the card would fail.
+    let line = "seq 60 | xargs -P 6 -I{} gpulease acquire --mem 10G -- sh -c 'job alloc 0 10240 fork 0 && sleep 0.02 && echo {}'; echo status $?";
+    let jobs = host.spawn(host.shell(line));
+    let mut random = fastrand::Rng::with_seed(9);
+    for _ in 0..12 {
+        std::thread::sleep(std::time::Duration::from_millis(random.u64(100..400)));
+        let servers = host.processes().into_iter().filter(|info| info.name == "gpulease-serve" && info.parent != 0);
+        servers.for_each(|info| _ = gpulease_host::process::signal(info.id, info.uid, Signal::KILL));
+    }
+    let finished = jobs.finish();
+    assert!(finished.stdout.lines().count() == 61 && finished.stdout.ends_with("status 0\n"), "{finished:#?}");
+    host.until_states(&[]);
+}
+
+#[test]
+fn a_restarted_agent_finds_a_job_with_no_wrapper_and_notices_its_exit() {
+    let mut host = Host::one_card().served();
+    let (ends_meanwhile, orphan) =
+        (host.start("acquire --mem 1G -- job say ready until go"), host.hold("--mem 20G", "mark pid"));
+    ends_meanwhile.says("ready");
+    host.take_server().kill();
+    orphan.kill();
+    host.touch("go");
+    ends_meanwhile.finish().ok();
+    host.start_server();
+    eventually("only the orphan to be charged", || host.status().charges(0) == (20480, 0));
+    let waiter = host.queue("--mem 8G");
+    host.touch("done");
+    waiter.finish().ok();
+}
+
+#[test]
+fn a_truncated_record_is_never_read_as_all_free() {
+    for database_too in [false, true] {
+        let mut host = Host::one_card().served();
+        host.hold("--mem 20G", "").kill();
+        host.take_server().kill();
+        record_files(&host).iter().for_each(|path| fs::write(path, &fs::read(path).unwrap()[..40]).unwrap());
+        if database_too {
+            host.sh("rm -r state/db state/commits").ok();
+        }
+        host.start_server();
+        let refused = host.run("acquire --mem 8G --wait 6s -- true").exits(75);
+        refused.said(if database_too { "is damaged, so its budget is unknown" } else { "20.0 GiB  lease" });
+        host.touch("done");
+        host.run("acquire --mem 8G -- true").ok();
+        assert_eq!(record_files(&host), Vec::<PathBuf>::new());
+    }
+}
+
+#[test]
+fn a_running_wrapper_brings_its_lease_to_a_server_that_has_lost_everything() {
+    let mut host = Host::one_card().served();
+    let _job = host.hold("--mem 20G", "");
+    let id = host.status().id(0);
+    host.take_server().kill();
+    fs::remove_dir_all(host.path("state")).unwrap();
+    host.start_server();
+    host.until_states(&["running"]);
+    assert_eq!((host.status().id(0), host.status().charges(0)), (id, (20480, 0)));
+}
+
+#[test]
+fn a_recorded_pid_with_another_start_time_or_boot_gets_no_signal() {
+    for other_boot in [false, true] {
+        let mut host = Host::one_card().served();
+        let job = host.hold("--mem 20G --grace 0", "");
+        host.take_server().kill();
+        job.signal_group(Signal::KILL);
+        let innocent = host.spawn(host.shell("exec job trap 15 say ready until never"));
+        innocent.says("ready");
+
+        let records = Records::new(host.path("state/agent"), gpulease_host::own_uid());
+        let mut tenancy = records.load().tenancies.remove(0);
+        let real = gpulease_host::process::inspect(innocent.pid()).unwrap().id;
+        tenancy.command = Some(ProcessId { start: real.start - u64::from(!other_boot), ..real });
+        (tenancy.lease.state, tenancy.lease.end_reason) = (LeaseState::Ending, Some(EndReason::Released));
+        records.save(&tenancy).unwrap();
+        for path in record_files(&host).iter().filter(|_| other_boot) {
+            fs::rename(path, path.with_extension("0".repeat(32))).unwrap();
+        }
+
+        host.start_server();
+        host.until_states(&[]);
+        assert!(is_alive(innocent.pid()) && innocent.stdout() == "ready\n");
+    }
+}
+
+#[test]
+fn a_jump_of_the_wall_clock_ends_no_lease_early_or_late() {
+    let mut host = with_faults(Host::one_card()).served();
+    let job = host.hold("--mem 10G --time 30m", "");
+    host.hold("--mem 10G --time 30m", "mark orphan").kill();
+    let waiter = host.queue("--mem 10G --wait 30m");
+    host.touch("clock-ahead");
+    assert!(host.run("status").stdout.contains("1h/30m"), "the clock has jumped");
+    host.run("acquire --mem 8G --wait 1500ms -- true").exits(75);
+    host.take_server().kill();
+    host.start_server();
+    assert_eq!(host.status().states(), ["running", "running", "waiting"]);
+
+    let short = host.hold("--mem 1G --time 2s", "");
+    host.hold("--mem 1G --time 2s", "mark short-orphan").kill();
+    fs::rename(host.path("clock-ahead"), host.path("clock-behind")).unwrap();
+    short.finish().exits(124);
+    eventually("the orphan's limit", || !is_alive(host.marked("short-orphan")));
+    kill(host.marked("orphan"), Signal::TERM);
+    waiter.finish().ok();
+    host.touch("done");
+    job.finish().ok();
+}
+
+#[test]
+fn a_renamed_host_keeps_its_leases() {
+    let mut host = Host::one_card().served();
+    let _job = host.hold("--mem 20G", "");
+    host.take_server().kill();
+    host.set_variable("GPULEASE_NODE_NAME", "b");
+    host.start_server();
+    let status = host.status();
+    assert_eq!((status.0["nodes"].as_array().unwrap().len(), status.charges(0)), (1, (20480, 0)));
+}
