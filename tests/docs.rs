@@ -15,6 +15,6 @@ fn every_guarantee_names_a_test_that_exists() {
     assert!(rows.len() > 30);
     for row in rows {
         let test = row.trim_end_matches("` |").rsplit('`').next().unwrap();
-        assert!(sources.contains(&format!("fn {test}()")), "{row}");
+        assert!(sources.contains(&format!("fn {test}(")), "{row}");
     }
 }
