@@ -17,13 +17,17 @@ impl<T> Out<T> {
     /// Writes into an array whose length the caller gave.
     pub fn put_at(&self, index: usize, value: T) -> Option<()> {
         // SAFETY: the C API requires a non-null pointer to be valid for writes.
-        (!self.0.is_null()).then(|| unsafe { self.0.add(index).write_unaligned(value) })
+        (!self.is_null()).then(|| unsafe { self.0.add(index).write_unaligned(value) })
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
     }
 
     /// Reads a parameter that is input as well.
     pub fn get(&self) -> Option<T> {
         // SAFETY: as above, and the C API requires such a parameter to be initialised.
-        (!self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })
+        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Contexts. Each takes its card's overhead while it is active, and frees its blocks when it goes.
+//! Contexts. Each takes its card's overhead while it is active, and frees its blocks and streams when it goes.
 
 use super::driver::{Context, Driver, STACK, with};
 use super::{Code, DEVICE_UNAVAILABLE, INVALID_CONTEXT, written};
@@ -6,7 +6,7 @@ use crate::out::Out;
 
 impl Driver {
     fn new_context(&mut self, ordinal: i32, retained: Option<u32>) -> usize {
-        let handle = self.fresh_address(1) as usize;
+        let handle = self.fresh_handle();
         self.contexts.insert(handle, Context { ordinal, retained, active: false });
         handle
     }
@@ -42,9 +42,41 @@ impl Driver {
             let blocks = self.blocks.values().filter(|block| block.context == handle);
             let bytes = self.card(ordinal)?.context + blocks.map(|block| block.bytes).sum::<u64>();
             self.blocks.retain(|_, block| block.context != handle);
+            self.streams.forget(handle);
             self.give_back(ordinal, bytes);
         }
         Ok(())
+    }
+
+    fn release_primary(&mut self, ordinal: i32) -> Result<(), Code> {
+        let handle = self.primary(ordinal)?;
+        let retained = self.context(handle)?.retained.get_or_insert(0);
+        *retained = retained.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+        if *retained == 0 { self.tear_down(handle) } else { Ok(()) }
+    }
+
+    /// A reset drops no reference.
+    fn reset_primary(&mut self, ordinal: i32) -> Result<(), Code> {
+        self.primary(ordinal).and_then(|handle| self.tear_down(handle))
+    }
+
+    fn create_context(&mut self, context: &Out<usize>, ordinal: i32) -> Result<(), Code> {
+        let handle = self.new_context(ordinal, None);
+        self.activate(handle)?;
+        STACK.with_borrow_mut(|stack| stack.push(handle));
+        written(context.put(handle))
+    }
+
+    fn destroy_context(&mut self, handle: usize) -> Result<(), Code> {
+        self.tear_down(handle)?;
+        self.contexts.remove(&handle);
+        STACK.with_borrow_mut(|stack| stack.pop_if(|current| *current == handle));
+        Ok(())
+    }
+
+    /// A context and its device. Null stands for the current one.
+    pub(super) fn named_or_current(&mut self, handle: usize) -> Result<(usize, i32), Code> {
+        if handle == 0 { self.current() } else { Ok((handle, self.context(handle)?.ordinal)) }
     }
 }
 
@@ -59,39 +91,56 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> 
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
-pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Code {
-    with(|driver| {
-        let handle = driver.primary(device)?;
-        let retained = driver.context(handle)?.retained.get_or_insert(0);
-        *retained = retained.checked_sub(1).ok_or(INVALID_CONTEXT)?;
-        if *retained == 0 { driver.tear_down(handle) } else { Ok(()) }
-    })
+pub extern "C" fn cuDevicePrimaryCtxRelease(device: i32) -> Code {
+    with(|driver| driver.release_primary(device))
 }
 
-/// A reset drops no reference.
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Code {
+    with(|driver| driver.release_primary(device))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxReset(device: i32) -> Code {
+    with(|driver| driver.reset_primary(device))
+}
+
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn cuDevicePrimaryCtxReset_v2(device: i32) -> Code {
-    with(|driver| driver.primary(device).and_then(|handle| driver.tear_down(handle)))
+    with(|driver| driver.reset_primary(device))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) -> Code {
+    with(|driver| {
+        let handle = driver.primary(device)?;
+        written(flags.put(0).and(active.put(driver.context(handle)?.active.into())))
+    })
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn cuCtxCreate_v2(context: Out<usize>, _flags: u32, device: i32) -> Code {
-    with(|driver| {
-        let handle = driver.new_context(device, None);
-        driver.activate(handle)?;
-        STACK.with_borrow_mut(|stack| stack.push(handle));
-        written(context.put(handle))
-    })
+    with(|driver| driver.create_context(&context, device))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxCreate_v3(context: Out<usize>, _affinity: usize, _count: i32, _flags: u32, device: i32) -> Code {
+    with(|driver| driver.create_context(&context, device))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxCreate_v4(context: Out<usize>, _parameters: usize, _flags: u32, device: i32) -> Code {
+    with(|driver| driver.create_context(&context, device))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxDestroy(context: usize) -> Code {
+    with(|driver| driver.destroy_context(context))
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn cuCtxDestroy_v2(context: usize) -> Code {
-    with(|driver| {
-        driver.tear_down(context)?;
-        driver.contexts.remove(&context);
-        STACK.with_borrow_mut(|stack| stack.pop_if(|current| *current == context));
-        Ok(())
-    })
+    with(|driver| driver.destroy_context(context))
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
@@ -118,4 +167,9 @@ pub extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> Code {
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Code {
     with(|driver| written(device.put(driver.current()?.1)))
+}
+
+#[cfg_attr(stand_in, unsafe(no_mangle))]
+pub extern "C" fn cuCtxGetDevice_v2(device: Out<i32>, context: usize) -> Code {
+    with(|driver| written(device.put(driver.named_or_current(context)?.1)))
 }

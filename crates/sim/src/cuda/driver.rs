@@ -5,8 +5,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Code, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, OUT_OF_MEMORY};
+use super::graphs::Graphs;
+use super::pools::Pools;
+use super::streams::Streams;
+use super::virtual_memory::VirtualMemory;
+use super::{Code, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, NOT_SUPPORTED, OUT_OF_MEMORY};
 use crate::{Card, Share, World};
+
+/// The most that one range of addresses can span.
+pub const LARGEST_RANGE: u64 = 1 << 44;
 
 static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
 
@@ -24,6 +31,12 @@ pub struct Driver {
     pub contexts: BTreeMap<usize, Context>,
     /// By address or handle.
     pub blocks: BTreeMap<u64, Block>,
+    pub streams: Streams,
+    pub pools: Pools,
+    pub virtual_memory: VirtualMemory,
+    pub graphs: Graphs,
+    /// The names in the `missing` setting.
+    missing: Vec<String>,
     next_address: u64,
 }
 
@@ -40,6 +53,15 @@ pub struct Block {
     pub context: usize,
     pub ordinal: i32,
     pub bytes: u64,
+    pub form: Form,
+}
+
+/// Each is freed by a function of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Linear,
+    Array,
+    Mipmapped,
 }
 
 fn lock() -> MutexGuard<'static, Option<Driver>> {
@@ -52,6 +74,7 @@ pub fn init() -> Result<(), Code> {
         let world = World::from_env().ok_or(NO_DEVICE)?;
         let cards = visible_cards(&world);
         let share = world.join().ok().filter(|_| !cards.is_empty()).ok_or(NO_DEVICE)?;
+        let missing: String = world.settings().get("missing").unwrap_or_default();
         *driver = Some(Driver {
             pid: std::process::id(),
             world,
@@ -59,6 +82,11 @@ pub fn init() -> Result<(), Code> {
             cards,
             contexts: BTreeMap::new(),
             blocks: BTreeMap::new(),
+            streams: Streams::default(),
+            pools: Pools::default(),
+            virtual_memory: VirtualMemory::default(),
+            graphs: Graphs::default(),
+            missing: missing.split_terminator(',').map(|name| name.trim().to_owned()).collect(),
             next_address: 0x7000_0000_0000,
         });
     }
@@ -66,10 +94,27 @@ pub fn init() -> Result<(), Code> {
 }
 
 /// As with the real driver, nothing works in a child that was forked after `cuInit`.
+///
+/// Each export passes a closure of its own, whose type names it. That also keeps the compiler from merging two exports
+/// into one address, which the real driver's never share.
 pub fn with(call: impl FnOnce(&mut Driver) -> Result<(), Code>) -> Code {
     let mut driver = lock();
     let driver = driver.as_mut().filter(|driver| driver.pid == std::process::id());
-    driver.ok_or(NOT_INITIALIZED).and_then(call).err().unwrap_or(0)
+    match driver {
+        None => NOT_INITIALIZED,
+        Some(driver) if driver.missing.iter().any(|name| is_inside(&call, name)) => NOT_SUPPORTED,
+        Some(driver) => call(driver).err().unwrap_or(0),
+    }
+}
+
+/// Whether a closure was written in the export of this name, or in a version of it.
+fn is_inside<T>(closure: &T, name: &str) -> bool {
+    std::any::type_name_of_val(closure).split("::").any(|part| part == name || base_name(part) == name)
+}
+
+/// Without `_v2`, `_ptsz` and the like.
+pub fn base_name(export: &str) -> &str {
+    export.split_once('_').map_or(export, |(base, _)| base)
 }
 
 /// Fastest first (here: largest) unless told otherwise, then narrowed by `CUDA_VISIBLE_DEVICES`.
@@ -103,8 +148,13 @@ impl Driver {
             .ok_or(INVALID_CONTEXT)
     }
 
+    /// When the card is short, the process's pools give up what they can.
     pub fn take(&mut self, ordinal: i32, bytes: u64) -> Result<(), Code> {
         let card = self.card(ordinal)?.clone();
+        if self.share.take(&card, bytes) {
+            return Ok(());
+        }
+        self.trim_pools(|pool| (pool.ordinal == Some(ordinal)).then_some(0));
         self.share.take(&card, bytes).then_some(()).ok_or(OUT_OF_MEMORY)
     }
 
@@ -115,7 +165,28 @@ impl Driver {
     /// A range of addresses, or a handle, that has never been used.
     pub fn fresh_address(&mut self, bytes: u64) -> u64 {
         let address = self.next_address;
-        self.next_address += bytes.clamp(1, 1 << 44).next_multiple_of(512);
+        self.next_address += bytes.clamp(1, LARGEST_RANGE).next_multiple_of(512);
         address
+    }
+
+    pub fn fresh_handle(&mut self) -> usize {
+        self.fresh_address(1) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_inside;
+
+    /// Rust does not promise what a type's name looks like.
+    #[test]
+    fn a_closure_names_its_export() {
+        fn cuMemAlloc_v2(name: &str) -> bool {
+            is_inside(&|| (), name)
+        }
+        assert_eq!(
+            ["cuMemAlloc", "cuMemAlloc_v2", "cuMem", "cuMemAlloc_v3"].map(cuMemAlloc_v2),
+            [true, true, false, false]
+        );
     }
 }
