@@ -1,8 +1,9 @@
 //! Asking for memory: who starts, who waits, and who is refused.
 
-use gpulease_client::{Client, Code};
+use gpulease_client::Client;
 use gpulease_proto::v1;
 use serde_json::json;
+use tonic::Code;
 
 use crate::harness::{Host, eventually, wait_for};
 
@@ -155,9 +156,24 @@ async fn a_grpc_request_with_no_size_or_a_wild_one_is_refused_with_the_cause() {
         let request = v1::Request { memory: mib.map(v1::request::Memory::MemMib), ..Default::default() };
         let status = client
             .lease_service()
-            .explain(v1::ExplainRequest { request: Some(request), node: "a".into() })
+            .explain(v1::ExplainRequest {
+                subject: Some(v1::explain_request::Subject::Request(request)),
+                node: "a".into(),
+            })
             .await
             .unwrap_err();
         assert!(status.code() == Code::InvalidArgument && status.message().contains(cause), "{status}");
     }
+}
+
+#[test]
+fn a_suspended_waiter_holds_up_nobody_and_starts_when_it_is_continued() {
+    let host = Host::one_card();
+    let (_job, suspended, next) = (host.hold("--mem 20G", ""), host.queue("--mem 20G"), host.queue("--mem 20G"));
+    suspended.signal(rustix::process::Signal::STOP);
+    host.touch("done");
+    next.finish().ok();
+    assert!(host.run("status").ok().stdout.contains("suspended"));
+    suspended.signal(rustix::process::Signal::CONT);
+    assert_eq!(suspended.finish().ok().stdout, "ran\n");
 }

@@ -198,3 +198,46 @@ fn where_the_system_service_is_installed_clients_use_only_it_and_it_takes_over_r
         on_a_fresh_machine(&shared_host(), &script).ok().said("ask its operator").said(&format!("{BOB}  job"));
     assert_eq!(finished.stdout, "without the service: 125\nwith it: 75\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn on_a_noexec_mount_the_job_runs_under_the_watchdog_and_is_told() {
+    let host = Host::one_card().served();
+    let job = "gpulease acquire --runtime-dir mount --mem 1G -- job alloc 0 10";
+    let finished =
+        host.sh(&format!("mkdir mount; unshare --mount sh -c 'mount -t tmpfs -o noexec none mount && {job}'"));
+    assert_eq!(finished.ok().said("the runtime folder is mounted noexec").stderr.lines().count(), 2);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn nobody_adopts_or_resizes_a_colleagues_job_and_a_colleagues_watchdog_only_warns() {
+    let host = shared_host();
+    serve_as(&host, ANN);
+    let _promised = hold(&host, ANN, "--mem 12G", "");
+    let job = hold(&host, BOB, "--mem 2G --no-guard", "mark pid alloc 0 16000");
+    start(&host, ANN, &format!("adopt {} --mem 1G", host.marked("pid"))).finish().exits(125).said("is another user's");
+    start(&host, ANN, &format!("resize {} --mem 1G", host.status().id(1))).finish().exits(125).said("belongs to");
+    job.says("That memory is promised to others");
+    assert_eq!(host.status().states(), ["running", "running"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_system_service_takes_over_from_a_running_shared_server() {
+    let host = Host::one_card();
+    let script = "mount -t tmpfs none /run; mount --rbind . /mnt; mount -t tmpfs none /var/tmp; mount -t tmpfs none /var/lib; cd /mnt
+        export PATH=/mnt/bin:$PATH LD_LIBRARY_PATH=/mnt/lib GPULEASE_SIM_DIR=/mnt/gpulease-sim-test; unset GPULEASE_RUNTIME_DIR
+        gpulease acquire --mem 12G -- job mark first until first-done &
+        job until first; gpulease acquire --mem 20G -- job say waiter 2> waiting & waiter=$!
+        until grep -q line waiting; do sleep 0.02; done
+        mkdir /run/gpulease; gpulease serve 2> log &
+        until grep -q serving log && grep -q gone waiting; do sleep 0.02; done
+        gpulease acquire --mem 8G -- sh -c 'touch first-done; until [ $(gpulease status | grep -c running) = 1 ]; do sleep 0.02; done; echo second'
+        wait $waiter";
+    fs::write(host.path("script"), script).unwrap();
+    assert_eq!(
+        host.sh("unshare --mount --net --pid --fork --kill-child --mount-proc bash script").ok().stdout,
+        "second\nwaiter\n"
+    );
+}

@@ -1,17 +1,22 @@
 //! Black-box tests: they start the real binary on simulated cards, and are grouped by what a user does.
 //!
-//! Tests in `as_root` and `with_python` need more than Rust and gcc, so only `tests/run` starts them.
+//! Tests in `as_root`, `with_programs` and `with_python` need more than Rust and gcc, so only `tests/run` starts them.
 
 mod admission;
 mod as_root;
 mod devices;
 mod docs;
 mod endings;
+mod fitting;
+mod guard;
 mod harness;
 mod messages;
 mod no_setup;
 mod restarts;
 mod storage;
 mod terminal;
+mod verdicts;
+mod watchdog;
+mod with_programs;
 mod with_python;
 mod wrapper;

@@ -18,7 +18,9 @@ pub fn steady(host: &Host, text: &str) -> String {
         (regex::escape(host.path("").to_str().unwrap()), "/scratch/"),
         (r"([Ll]ease |release |why |exec |resize )[a-z][a-z2-9]{7}\b".to_owned(), "${1}LEASE-ID"),
         (r"(?m)^\| [a-z][a-z2-9]{7}  ".to_owned(), "| LEASE-ID  "),
-        (r"PID \d+".to_owned(), "PID N"),
+        (r"(PID|adopt) \d+".to_owned(), "$1 N"),
+        (r"(after|running for) \d+s\b".to_owned(), "$1 Ns"),
+        (r"version \d+\.\d+\.\d+".to_owned(), "version N"),
         (format!(r"  {user} +"), "  USER  "),
         (r"  USER +".to_owned(), "  USER  "),
         (format!(r"\b{user}(,|'s)"), "USER$1"),
@@ -43,6 +45,8 @@ fn bad_input() {
         "--mem 101%",
         "--mem ''",
         r"--mem $'8\e[2JG'",
+        "--mem 8G --max-mem 4G",
+        "--max-mem 4G --no-guard",
         "--wait 5",
         "--time 10:00",
         "--time 0",
@@ -65,6 +69,7 @@ fn bad_input() {
         "gpulease acquire --mem 8G",
         "gpulease acquire --mem",
         "gpulease aquire",
+        "GPULEASE_IDLE_EXIT=5 gpulease status",
         "gpulease release 12",
         "gpulease release",
     ];
@@ -94,6 +99,7 @@ fn requests_that_can_never_fit() {
         "gpulease acquire --model H100 -- true",
         "CUDA_VISIBLE_DEVICES= gpulease acquire -- true",
         "gpulease acquire --mem 20G -- gpulease acquire --mem 8G -- true",
+        "gpulease acquire --dry-run -- nonesuch",
     ];
     insta::assert_snapshot!(transcript(&host, &lines));
 }

@@ -168,3 +168,59 @@ fn a_renamed_host_keeps_its_leases() {
     let status = host.status();
     assert_eq!((status.0["nodes"].as_array().unwrap().len(), status.charges(0)), (1, (20480, 0)));
 }
+
+#[test]
+fn a_waiter_outlasts_a_restart_during_a_fault() {
+    for (fault, value) in [("lost", "1"), ("init_error", "18")] {
+        let mut host = Host::one_card().served();
+        let (_job, waiter) = (host.hold("--mem 20G", ""), host.queue("--mem 20G"));
+        host.set(fault, value);
+        host.take_server().kill();
+        host.start_server();
+        waiter.says("keeping this place");
+        host.until_states(&["running", "waiting"]);
+        host.set(fault, "");
+        host.touch("done");
+        waiter.finish().ok();
+    }
+}
+
+#[test]
+fn an_orphan_that_carries_no_variable_keeps_the_lease_of_a_killed_wrapper() {
+    let host = Host::one_card().served();
+    let job = host.start("acquire --mem 20G -- sh -c 'env -u GPULEASE_LEASE job daemon mark orphan until never; exec job mark command until never'");
+    let (orphan, command) = (host.marked("orphan"), host.marked("command"));
+    let records = Records::new(host.path("state/agent"), gpulease_host::own_uid());
+    eventually("the orphan to be recorded", || {
+        records.load().tenancies.iter().any(|it| it.job().any(|process| process.pid == orphan))
+    });
+    job.kill();
+    kill(command, Signal::KILL);
+    host.run("acquire --mem 20G --wait 1s -- true").exits(75);
+    kill(orphan, Signal::KILL);
+    host.until_states(&[]);
+}
+
+#[test]
+fn a_clean_up_of_the_runtime_folder_or_a_dead_damaged_record_holds_up_nobody() {
+    let host = Host::one_card();
+    let (_job, server) = (host.hold("--mem 20G", ""), host.status().server_pid());
+    let own = format!("gpulease-{}", gpulease_host::own_uid());
+    host.sh(&format!("rm -r {own}/real/state; cd {own}/real/leases; for it in *; do touch zzzz0000.${{it#*.}}; done"))
+        .ok();
+    eventually("the server to give way", || !is_alive(server));
+    host.until_states(&["running"]);
+    host.run("acquire --mem 2G --no-wait -- true").ok();
+}
+
+#[test]
+fn a_release_outlasts_the_server() {
+    let host = Host::one_card();
+    let job = host.hold("--mem 20G --grace 5m", "trap 15");
+    let (status, release) = (host.status(), host.start(&format!("release {}", host.status().id(0))));
+    job.says("signal 15");
+    kill(status.server_pid(), Signal::KILL);
+    job.says("gone away");
+    host.touch("done");
+    release.finish().ok();
+}

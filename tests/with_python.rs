@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Host;
+use crate::harness::{Host, PROGRAMS, tool};
 
 fn python() -> String {
-    std::env::var("GPULEASE_TEST_PYTHON").expect("start this test with tests/run")
+    tool("GPULEASE_TEST_PYTHON")
 }
 
 #[test]
@@ -27,4 +27,30 @@ fn the_real_gpustat_shows_the_simulated_cards_and_their_processes() {
         [&json!(host.marked("pid")), &json!("job"), &json!(4396)]
     );
     assert_eq!(gpus[0]["processes"], json!([]));
+}
+
+#[test]
+#[ignore = "needs the Python packages that tests/run installs"]
+fn nvidias_cuda_bindings_stop_at_the_budget() {
+    let host = Host::one_card();
+    let expected =
+        "total 8192\nlinear 8192 0\nasync 8192 0\nvirtual 8192 0\nlinear 9216 2\nasync 9216 2\nvirtual 9216 2\n";
+    for per_thread in [0, 1] {
+        let job = format!(
+            "env CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM={per_thread} {} {PROGRAMS}/bindings.py 8192 9216",
+            python()
+        );
+        assert_eq!(host.run(&format!("acquire --mem 8G -- {job}")).ok().stdout, expected);
+    }
+}
+
+#[test]
+#[ignore = "needs the Python packages that tests/run installs"]
+fn numba_fails_at_the_budget_and_gets_a_verdict() {
+    let host = Host::one_card();
+    let finished = host.run(&format!("acquire --mem 8G -- {} {PROGRAMS}/numba_job.py 5120 5120", python()));
+    assert_eq!(
+        finished.exits(1).said("CUDA_ERROR_OUT_OF_MEMORY").said("reaching its own 8 GiB budget").stdout,
+        "ok 5120\n"
+    );
 }

@@ -130,9 +130,19 @@ fn a_waiter_that_is_cancelled_just_as_it_is_granted_leaks_nothing() {
 #[test]
 fn arguments_never_reach_the_server() {
     let host = Host::one_card();
-    host.sh("ln -s job bin/python3").ok();
+    host.sh("ln -s job bin/python3; mkdir src; touch src/train.py").ok();
     let job = host.start("acquire -- python3 say --token=hunter2.py say src/train.py say hunter2 until done");
     job.says("hunter2\n");
     assert_eq!(host.status().leases()[0]["name"], "python3 train.py");
     host.sh("grep -r hunter2 gpulease-[0-9]*").exits(1);
+}
+
+#[test]
+fn a_flags_value_is_not_taken_for_the_script_and_a_result_file_is_emptied_wherever_it_is() {
+    let host = Host::one_card();
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    let line =
+        format!("acquire --result-file {} -- sh -c 'gpulease status' x --password hunter2.pl", file.path().display());
+    assert!((0..2).all(|_| !host.run(&line).ok().stdout.contains("hunter2")));
+    assert_eq!(std::fs::read_to_string(file.path()).unwrap().lines().count(), 1);
 }

@@ -10,11 +10,16 @@ use std::time::{Duration, Instant};
 
 pub use host::{BINARY, Host};
 pub use process::{Finished, Running, is_alive, kill};
-pub use programs::compiled;
+pub use programs::{PROGRAMS, compiled, compiled_by};
 pub use status::Status;
 
 /// Long enough for a loaded machine. A test that passes never waits this long.
 const DEADLINE: Duration = Duration::from_secs(60);
+
+/// A path that `tests/run` gives to the tests whose tools it has installed.
+pub fn tool(variable: &str) -> String {
+    std::env::var(variable).expect("start this test with tests/run")
+}
 
 /// Polls until `probe` gives a value.
 #[track_caller]

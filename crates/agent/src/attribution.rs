@@ -39,7 +39,11 @@ pub(crate) fn observe(driver: &mut Driver, roster: &Roster) -> Observation {
         Owner::Lease(lease, process) => Some((lease, process)),
         Owner::Outside { .. } => None,
     });
-    Observation { reading: Reading { devices, driver_fault, ..Reading::default() }, holders: holders.collect() }
+    Observation {
+        reading: Reading { devices, driver_fault, ..Reading::default() },
+        holders: holders.collect(),
+        wards: None,
+    }
 }
 
 fn owner(pid: u32, roster: &Roster) -> Owner {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulease_proto::invalid_argument;
+use gpulease_proto::denied;
 use gpulease_proto::v1::agent_service_client::AgentServiceClient;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -46,7 +46,7 @@ impl Agent {
             match inbound.message().await.map(|response| response.map(|response| response.into_message())) {
                 Ok(Some(Ok(Some(message)))) => self.submit(move |shell, now| shell.core.on_message(message, now)),
                 Ok(Some(Ok(None))) => {}
-                Ok(Some(Err(invalid))) => return invalid_argument(invalid),
+                Ok(Some(Err(invalid))) => return denied(invalid),
                 Ok(None) => return Status::unavailable("the coordinator closed the stream"),
                 Err(status) => return status,
             }

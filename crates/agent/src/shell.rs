@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpulease_core::hold::{HostInfo, ToWrapper};
-use gpulease_core::{LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick};
+use gpulease_core::{Denial, Lease, LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick};
 use gpulease_host::membership::Roster;
 use gpulease_host::process;
 use gpulease_host::records::Records;
@@ -23,6 +23,9 @@ use crate::{attribution, recovery, users};
 /// A driver that takes longer than this to start is left to it, while the agent begins to answer.
 const DRIVER_START: Duration = Duration::from_secs(4);
 
+/// Readings can come hundreds of times a second, and wrappers' children need not be listed with each.
+const WARDS_EVERY: Duration = Duration::from_millis(500);
+
 type Job = Box<dyn FnOnce(&mut Shell, Now) + Send>;
 pub(crate) type WrapperLink = mpsc::UnboundedSender<Result<HoldResponse, Status>>;
 
@@ -31,6 +34,8 @@ pub struct Config {
     /// NVML's library: [`crate::LIBRARY`], or a path.
     pub library: PathBuf,
     pub simulation: Option<Simulation>,
+    /// In the no-set-up mode, a server that is not root's stops only its own user's jobs.
+    pub confined_to: Option<u32>,
     /// The agent's own records.
     pub records: Records,
     /// Records that wrappers left in the no-set-up mode, by uid. They are all charged before anything is granted.
@@ -50,6 +55,7 @@ pub(crate) struct Shell {
     /// Becomes the uplink with its hello, so that nothing meant for an earlier stream goes before that.
     pub next_uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
     pub wrappers: HashMap<LeaseId, WrapperLink>,
+    pub adoptions: HashMap<LeaseId, oneshot::Sender<Result<Box<Lease>, Denial>>>,
     agent: Agent,
     reader: std::sync::mpsc::Sender<Roster>,
     refreshes: VecDeque<oneshot::Sender<()>>,
@@ -59,7 +65,7 @@ pub(crate) struct Shell {
 
 impl Journal for Records {
     fn save(&mut self, tenancy: &Tenancy) -> Result<(), String> {
-        Records::save(self, tenancy).map_err(|error| error.to_string())
+        Records::save(self, tenancy).map_err(|error| format!("{}: {error}", self.dir().display()))
     }
 
     fn forget(&mut self, id: LeaseId) {
@@ -70,7 +76,7 @@ impl Journal for Records {
 impl Agent {
     /// Loads the driver and takes up the recorded leases. It grants nothing until [`Self::stay_joined`] runs.
     pub async fn start(config: Config) -> Result<Agent, NoLibrary> {
-        let Config { node, library, simulation, records, users_records } = config;
+        let Config { node, library, simulation, confined_to, records, users_records } = config;
         let (jobs, inbox) = mpsc::unbounded_channel();
         let user = users::named(gpulease_host::own_uid()).await.name;
         let info = HostInfo {
@@ -84,7 +90,7 @@ impl Agent {
 
         let found = recovery::recover(&records, &users_records, &node);
         let now = gpulease_host::now().tick;
-        let mut core = Core::new(node, simulation, records);
+        let mut core = Core::new(node, simulation, confined_to, records);
         for id in found.damaged {
             tracing::warn!(lease = %id, "a record is damaged; the lease is taken to be alive");
             core.on_damaged_record(id, now);
@@ -95,6 +101,7 @@ impl Agent {
             uplink: None,
             next_uplink: None,
             wrappers: HashMap::new(),
+            adoptions: HashMap::new(),
             agent: agent.clone(),
             reader,
             refreshes: VecDeque::new(),
@@ -112,8 +119,12 @@ impl Agent {
         let agent = self.clone();
         std::thread::spawn(move || {
             loaded.send(driver.check_library()).ok();
+            let mut wards_seen = Instant::now();
             for roster in rosters {
-                let observation = attribution::observe(&mut driver, &roster);
+                let mut observation = attribution::observe(&mut driver, &roster);
+                if wards_seen.elapsed() >= WARDS_EVERY {
+                    (observation.wards, wards_seen) = (Some(roster.wards()), Instant::now());
+                }
                 agent.submit(move |shell, now| shell.core.on_observation(observation, now));
             }
         });
@@ -192,6 +203,7 @@ impl Shell {
                 });
             }
             Action::Signal { process, owner, signal } => _ = process::signal(process, owner, signal),
+            Action::Adopted(id, outcome) => _ = self.adoptions.remove(&id).map(|caller| caller.send(outcome)),
             Action::Refreshed => _ = self.refreshes.pop_front().map(|done| done.send(())),
         }
     }
@@ -206,6 +218,9 @@ impl Shell {
         match &message {
             ToWrapper::Granted(grant) => {
                 tracing::info!(lease = %id, "granted {}", gpulease_core::wording::seats(&grant.seats))
+            }
+            ToWrapper::Overuse(it) => {
+                tracing::warn!(lease = %id, gpu = it.index, used = %it.used, budget = %it.budget, "over its budget")
             }
             ToWrapper::Closed(closed) => tracing::info!(lease = %id, reason = closed.reason.as_str(), "closed"),
             _ => {}

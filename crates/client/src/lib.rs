@@ -9,17 +9,18 @@ use std::time::Duration;
 
 use gpulease_core::hold::HostInfo;
 use gpulease_core::text::clean;
-use gpulease_core::{Invalid, Lease, LeaseId, NodeName, NodeStatus, Outlook, Request};
+use gpulease_core::{Denial, Invalid, Lease, LeaseId, Memory, NodeName, NodeStatus, Outlook, Reason, Request, Wait};
 use gpulease_proto::v1::cluster_service_client::ClusterServiceClient;
+use gpulease_proto::v1::explain_request::Subject;
 use gpulease_proto::v1::host_service_client::HostServiceClient;
 use gpulease_proto::v1::lease_service_client::LeaseServiceClient;
-use gpulease_proto::{required, try_list, v1};
+use gpulease_proto::{denial_of, required, try_list, v1};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
 pub use hold::Hold;
-pub use tonic::Code;
 
 /// How long a call may take before the server is taken to be stuck.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -31,17 +32,18 @@ pub enum Error {
     /// The connection broke or the server did not answer. The call may or may not have taken effect.
     #[error("the server is not answering")]
     Lost,
-    #[error("{message}")]
-    Refused { code: Code, message: String },
+    #[error(transparent)]
+    Denied(#[from] Denial),
     #[error("the server's answer makes no sense: {}", .0.cause)]
     Malformed(#[from] Invalid),
 }
 
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Error {
-        match status.code() {
-            Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => Error::Lost,
-            code => Error::Refused { code, message: clean(status.message(), 500) },
+        match (denial_of(&status), status.code()) {
+            (Some(denial), _) => denial.into(),
+            (_, Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal) => Error::Lost,
+            _ => Reason::Unknown.because(clean(status.message(), 500)).into(),
         }
     }
 }
@@ -127,9 +129,32 @@ impl Client {
         )?)
     }
 
-    pub async fn explain(&self, node: &NodeName, request: Request) -> Result<Outlook, Error> {
-        let request = v1::ExplainRequest { request: Some(request.into()), node: node.to_string() };
+    /// Returns when the guard enforces the new budget.
+    pub async fn resize(&self, id: LeaseId, memory: Memory) -> Result<Lease, Error> {
+        let request = v1::ResizeRequest { lease_id: id.into(), size: Some(memory.into()) };
+        Ok(required(call(self.lease_service().resize(request)).await?.lease, "lease")?)
+    }
+
+    pub async fn adopt(&self, id: LeaseId, pid: u32, request: Request) -> Result<Lease, Error> {
+        let request = v1::AdoptRequest { lease_id: id.into(), pid, request: Some(request.into()) };
+        Ok(required(call(HostServiceClient::new(self.channel.clone()).adopt(request)).await?.lease, "lease")?)
+    }
+
+    /// What would happen to a request now.
+    pub async fn foresee(&self, node: &NodeName, request: Request) -> Result<Outlook, Error> {
+        let request = v1::ExplainRequest { subject: Some(Subject::Request(request.into())), node: node.to_string() };
         Ok(call(self.lease_service().explain(request)).await?.try_into()?)
+    }
+
+    /// A lease, by default the caller's latest, and why it waits if it does.
+    pub async fn explain(&self, id: Option<LeaseId>) -> Result<(Lease, Option<Wait>), Error> {
+        let subject = Some(id.map_or(Subject::Latest(true), |id| Subject::LeaseId(id.into())));
+        let answer = call(self.lease_service().explain(v1::ExplainRequest { subject, node: String::new() })).await?;
+        let wait = match answer.outlook {
+            Some(v1::explain_response::Outlook::Waits(wait)) => Some(wait.try_into()?),
+            _ => None,
+        };
+        Ok((required(answer.lease, "lease")?, wait))
     }
 
     /// The generated client, for calls that this type has no method for.

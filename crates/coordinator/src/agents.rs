@@ -2,7 +2,7 @@
 
 use gpulease_core::NodeName;
 use gpulease_core::link::{Hello, PROTOCOL_VERSION, ToAgent};
-use gpulease_proto::invalid_argument;
+use gpulease_proto::denied;
 use gpulease_proto::v1::agent_service_server::AgentService;
 use gpulease_proto::v1::{JoinRequest, JoinResponse, join_request};
 use tokio::sync::{mpsc, oneshot};
@@ -27,7 +27,7 @@ impl AgentService for Coordinator {
                 "this agent is newer than the coordinator; upgrade the coordinator first",
             ));
         }
-        let hello = Hello::try_from(hello).map_err(invalid_argument)?;
+        let hello = Hello::try_from(hello).map_err(denied)?;
         let (outbox, outbound) = mpsc::unbounded_channel();
         let (accept, accepted) = oneshot::channel();
         // A task of its own sees the connection through, so that a call dropped half-way cannot leave the node taken.
@@ -70,13 +70,13 @@ impl Coordinator {
             engine.agents.remove(&node);
             // What was meant for this stream must not reach the next: `hello` settles all of it.
             engine.effects.messages.retain(|(to, _)| *to != node);
-            engine.ledger.on_disconnect(&node);
+            engine.ledger.on_disconnect(&node, &mut engine.effects);
         });
     }
 
     async fn relay(&self, node: &NodeName, mut inbound: Streaming<JoinRequest>) -> Result<(), Status> {
         while let Some(request) = inbound.message().await? {
-            if let Some(message) = request.into_message().map_err(invalid_argument)? {
+            if let Some(message) = request.into_message().map_err(denied)? {
                 let node = node.clone();
                 self.submit(move |engine, now| engine.ledger.on_message(&node, message, now, &mut engine.effects));
             }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use gpulease_core::{NodeName, Now};
+use gpulease_core::{Denial, LeaseId, NodeName, Now};
 use gpulease_ledger::{Effects, Ledger};
 use gpulease_proto::v1::JoinResponse;
 use gpulease_store::{Record, Store, StoreError};
@@ -29,6 +29,8 @@ pub(crate) struct Engine {
     pub ledger: Ledger,
     pub effects: Effects,
     pub agents: HashMap<NodeName, UnboundedSender<Result<JoinResponse, Status>>>,
+    /// Callers who wait for a resize to end.
+    pub resizes: HashMap<LeaseId, oneshot::Sender<Result<(), Denial>>>,
     answers: Vec<Box<dyn FnOnce() + Send>>,
     store: Store,
 }
@@ -43,7 +45,14 @@ impl Coordinator {
         let (jobs, inbox) = mpsc::channel();
         let (failed, failure) = oneshot::channel();
         let ledger = Ledger::restore(records);
-        let engine = Engine { ledger, effects: Effects::default(), agents: HashMap::new(), answers: Vec::new(), store };
+        let engine = Engine {
+            ledger,
+            effects: Effects::default(),
+            agents: HashMap::new(),
+            resizes: HashMap::new(),
+            answers: Vec::new(),
+            store,
+        };
         std::thread::spawn(move || engine.run(&inbox, clock).map_err(|error| failed.send(error)).ok());
         (Coordinator { jobs }, failure)
     }
@@ -77,7 +86,8 @@ impl Engine {
                         .chain(inbox.try_iter())
                         .take(MAX_GROUP)
                         .for_each(|job| job(&mut self, clock()));
-                    if !self.answers.is_empty() || !self.effects.messages.is_empty() {
+                    if !self.answers.is_empty() || !self.effects.messages.is_empty() || !self.effects.resized.is_empty()
+                    {
                         self.commit_then_answer()?;
                     }
                 }
@@ -89,7 +99,7 @@ impl Engine {
 
     /// The only way in which anything leaves this thread.
     fn commit_then_answer(&mut self) -> Result<(), StoreError> {
-        let Effects { changed, messages } = std::mem::take(&mut self.effects);
+        let Effects { changed, messages, resized } = std::mem::take(&mut self.effects);
         if !changed.is_empty() {
             self.store.commit(changed.into_iter().map(|id| (id, self.ledger.record(id))))?;
         }
@@ -97,6 +107,9 @@ impl Engine {
             if let Some(agent) = self.agents.get(&node) {
                 agent.send(Ok(message.into())).ok();
             }
+        }
+        for (id, outcome) in resized {
+            self.resizes.remove(&id).map(|caller| caller.send(outcome));
         }
         self.answers.drain(..).for_each(|answer| answer());
         Ok(())

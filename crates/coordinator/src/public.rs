@@ -1,10 +1,12 @@
 //! `LeaseService` and `ClusterService`.
 
-use gpulease_core::{Lease, LeaseId, LeaseState, NodeName, User};
-use gpulease_ledger::{Ledger, ReleaseError};
+use gpulease_core::{Denial, Lease, LeaseId, LeaseState, NodeName, Now, Reason, User};
+use gpulease_ledger::Ledger;
 use gpulease_proto::v1::cluster_service_server::ClusterService;
+use gpulease_proto::v1::explain_request::Subject;
 use gpulease_proto::v1::lease_service_server::LeaseService;
-use gpulease_proto::{invalid_argument, list, required, v1};
+use gpulease_proto::{denied, list, required, v1};
+use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
 use crate::Coordinator;
@@ -24,7 +26,11 @@ fn published(lease: &Lease) -> v1::Lease {
 }
 
 fn find(ledger: &Ledger, id: LeaseId) -> Result<Option<v1::Lease>, Status> {
-    ledger.lease(id).map(published).map(Some).ok_or_else(|| Status::not_found(ReleaseError::Unknown(id).to_string()))
+    ledger.find(id).map(published).map(Some).map_err(denied)
+}
+
+fn caller<T>(request: &Request<T>) -> Result<User, Status> {
+    request.extensions().get::<User>().cloned().ok_or_else(|| Status::unauthenticated("the caller is unknown"))
 }
 
 /// One page of `items`, and the token of its last item if more follow.
@@ -48,7 +54,7 @@ fn page_start<T: std::str::FromStr>(token: &str) -> Result<Option<T>, Status> {
 #[tonic::async_trait]
 impl LeaseService for Coordinator {
     async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {
-        let id = request.get_ref().lease_id.parse().map_err(invalid_argument)?;
+        let id = request.get_ref().lease_id.parse().map_err(denied)?;
         let lease = self.ask(move |engine, _| find(&engine.ledger, id)).await?;
         Ok(Response::new(v1::GetResponse { lease }))
     }
@@ -67,29 +73,61 @@ impl LeaseService for Coordinator {
     }
 
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
-        let caller = request.extensions().get::<User>().cloned();
-        let caller = caller.ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
-        let id = request.get_ref().lease_id.parse().map_err(invalid_argument)?;
+        let caller = caller(&request)?;
+        let id = request.get_ref().lease_id.parse().map_err(denied)?;
         self.ask(move |engine, now| {
-            engine.ledger.release(id, &caller, now, &mut engine.effects).map_err(|error| match error {
-                ReleaseError::Unknown(_) => Status::not_found(error.to_string()),
-                ReleaseError::NotOwner { .. } => Status::permission_denied(error.to_string()),
-            })?;
+            engine.ledger.release(id, &caller, now, &mut engine.effects).map_err(denied)?;
             Ok(Response::new(v1::ReleaseResponse { lease: find(&engine.ledger, id)? }))
         })
         .await
     }
 
-    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
-        let v1::ExplainRequest { request, node } = request.into_inner();
-        let request = required(request, "request").map_err(invalid_argument)?;
-        let node: NodeName = node.parse().map_err(invalid_argument)?;
-        self.ask(move |engine, now| match engine.ledger.outlook(&node, &request, now) {
-            Some(outlook) => Ok(Response::new(outlook.into())),
-            None => Err(Status::not_found(format!("there is no node {node}"))),
+    async fn resize(&self, request: Request<v1::ResizeRequest>) -> Reply<v1::ResizeResponse> {
+        let caller = caller(&request)?;
+        let v1::ResizeRequest { lease_id, size } = request.into_inner();
+        let (id, memory) = (lease_id.parse().map_err(denied)?, required(size, "size").map_err(denied)?);
+        let (answer, answered) = oneshot::channel();
+        self.ask(move |engine, now| {
+            engine.ledger.resize(id, memory, &caller, now, &mut engine.effects).map_err(denied)?;
+            engine.resizes.insert(id, answer);
+            Ok(())
         })
-        .await
+        .await?;
+        answered.await.map_err(|_| Status::unavailable("the coordinator has stopped"))?.map_err(denied)?;
+        self.ask(move |engine, _| Ok(Response::new(v1::ResizeResponse { lease: find(&engine.ledger, id)? }))).await
     }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
+        let caller = caller(&request)?;
+        let v1::ExplainRequest { subject, node } = request.into_inner();
+        let explained =
+            self.ask(move |engine, now| explain(&engine.ledger, subject, &node, &caller, now).map_err(denied));
+        explained.await.map(Response::new)
+    }
+}
+
+fn explain(
+    ledger: &Ledger,
+    subject: Option<Subject>,
+    node: &str,
+    caller: &User,
+    now: Now,
+) -> Result<v1::ExplainResponse, Denial> {
+    let lease = match subject {
+        Some(Subject::Request(request)) => {
+            let outlook = ledger.outlook(&node.parse()?, caller, &request.try_into()?, now);
+            return Ok(outlook.ok_or_else(|| Reason::NotFound.because(format!("there is no node {node}")))?.into());
+        }
+        Some(Subject::LeaseId(id)) => ledger.find(id.parse()?)?,
+        Some(Subject::Latest(true)) => ledger.latest_of(caller).ok_or_else(|| {
+            Reason::NotFound.because("you have had no lease here").hint("name a lease, as in `gpulease why ID`")
+        })?,
+        _ => {
+            return Err(Reason::Invalid.because("there is nothing to explain").hint("set request, lease_id or latest"));
+        }
+    };
+    let outlook = ledger.wait_of(lease.id(), now).map(|wait| v1::explain_response::Outlook::Waits(wait.into()));
+    Ok(v1::ExplainResponse { outlook, lease: Some(published(lease)) })
 }
 
 #[tonic::async_trait]

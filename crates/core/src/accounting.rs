@@ -6,7 +6,7 @@
 //! available = capacity − charged, never below 0
 //! ```
 
-use crate::{Device, DeviceReading, LeaseId, Memory, Mib};
+use crate::{Denial, Device, DeviceReading, LeaseId, Memory, Mib, Reason};
 
 /// What a card can lease in all. The headroom, 1% of the total from 32 to 512 MiB, absorbs the driver's rounding.
 pub fn capacity(device: &Device) -> Mib {
@@ -61,15 +61,38 @@ impl Account {
         Account::new(&DeviceReading { single_process: reading.single_process, ..idle }, claims)
     }
 
-    /// The budget that the request would get here now, if it fits.
-    pub fn offer(&self, memory: Memory) -> Option<Mib> {
-        let budget = match memory {
+    /// The books with one lease and its use left out: `available` is then the most that it could have.
+    pub fn without(lease: LeaseId, reading: &DeviceReading, claims: &[Claim]) -> Account {
+        let mut reading = reading.clone();
+        reading.usage.retain(|usage| usage.lease != lease);
+        Account::new(&reading, &claims.iter().copied().filter(|claim| claim.lease != lease).collect::<Vec<_>>())
+    }
+
+    /// The budget that `memory` stands for here, whether or not it fits.
+    pub fn size_of(&self, memory: Memory) -> Mib {
+        match memory {
             Memory::Mib(size) => size,
             Memory::Share(share) => {
                 Mib(self.capacity.0.saturating_mul(u64::from(share)) / u64::from(Memory::WHOLE)).max(Mib(1))
             }
             Memory::All => self.available,
-        };
+        }
+    }
+
+    /// Refuses a budget that is more than is available.
+    pub fn check_room(&self, index: u32, budget: Mib) -> Result<(), Denial> {
+        if budget <= self.available {
+            return Ok(());
+        }
+        let (most, cause) = (self.available, format!("GPU {index} has no room for {}", budget.exact()));
+        let hint = (most > Mib::ZERO)
+            .then(|| format!("--mem {} fits; `gpulease status` shows who has the rest", most.flag_at_most()));
+        Err(Denial { hint, ..Reason::NoRoom.because(cause) })
+    }
+
+    /// The budget that the request would get here now, if it fits.
+    pub fn offer(&self, memory: Memory) -> Option<Mib> {
+        let budget = self.size_of(memory);
         self.admits(budget, memory == Memory::All).then_some(budget)
     }
 

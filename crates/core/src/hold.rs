@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{EndReason, LeaseId, Mib, NodeName, ProcessId, Refusal, Request, Seat, Simulation, Wait};
+use crate::{
+    Cause, Culprit, EndReason, Exit, LeaseId, Memory, Mib, NodeName, Oom, ProcessId, Refusal, Request, Seat,
+    Simulation, Wait,
+};
 
 /// The most processes that a wrapper names as left behind. The agent finds any others by descent.
 pub const MAX_LEFTOVERS: usize = 1024;
@@ -11,7 +14,108 @@ pub const MAX_LEFTOVERS: usize = 1024;
 pub enum FromWrapper {
     Open(Box<Open>),
     Attach(ProcessId),
-    Finish { reason: EndReason, leftovers: Vec<ProcessId> },
+    Finish(Box<Finish>),
+    /// Why the job runs without the guard, or that it no longer does.
+    Unguarded(Option<String>),
+    Count(Count),
+    Grow(Growth),
+    Limits(Limits),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Finish {
+    pub reason: EndReason,
+    pub leftovers: Vec<ProcessId>,
+    pub exit: Option<Exit>,
+    pub oom: Option<Oom>,
+    /// By the guard, for each seat.
+    pub peaks: Vec<Mib>,
+}
+
+impl Finish {
+    pub fn plain(reason: EndReason) -> Finish {
+        Finish { reason, leftovers: Vec::new(), exit: None, oom: None, peaks: Vec::new() }
+    }
+}
+
+/// What the guard has counted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Count {
+    /// The window that is open from now on.
+    pub window: u64,
+    /// The job waits for a reading. Otherwise this answers a [`Measured`].
+    pub urgent: bool,
+    pub seats: Vec<Tally>,
+}
+
+/// Allocations that the card certainly holds: no estimates, and no managed memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// The least since the last count.
+    pub floor: Mib,
+    pub firm: Mib,
+    /// The most that was ever charged, overhead included.
+    pub peak: Mib,
+}
+
+/// A job's wish for more of one seat.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Growth {
+    pub seat: u32,
+    /// A smaller budget would be of no use.
+    pub need: Mib,
+    pub want: Mib,
+}
+
+/// What the guard now enforces.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Limits {
+    /// Of the last [`Budget`] that the wrapper has seen.
+    pub revision: u64,
+    pub budgets: Vec<Mib>,
+    pub held: Vec<Mib>,
+}
+
+/// Budgets for the guard to take on, all or nothing.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Budget {
+    pub revision: u64,
+    pub budgets: Vec<Mib>,
+    /// The lease's new size, for a resize. `None` grants a [`Growth`].
+    pub memory: Option<Memory>,
+}
+
+/// A reading that began while `window` was open.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Measured {
+    pub window: u64,
+    pub seats: Vec<Measure>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Measure {
+    /// `None` where NVML cannot attribute it.
+    pub used: Option<Mib>,
+    pub capacity: Mib,
+    pub culprits: Vec<Culprit>,
+}
+
+/// Use beyond a budget, by NVML's figures.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Overuse {
+    pub index: u32,
+    pub used: Mib,
+    /// Zero on a card outside the lease.
+    pub budget: Mib,
+    /// The excess is memory that another lease was promised.
+    pub harms: bool,
+}
+
+impl From<Overuse> for Oom {
+    fn from(Overuse { index, used, budget, .. }: Overuse) -> Oom {
+        let (overhead, asked) = (Mib::ZERO, Mib::ZERO);
+        Oom { cause: Cause::Overrun, index: Some(index), budget, held: used, overhead, asked, culprits: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,15 +145,23 @@ pub enum ToWrapper {
     Attached,
     Stop(EndReason),
     Closed(Closed),
+    Measured(Measured),
+    Budget(Budget),
+    NoGrowth,
+    Overuse(Overuse),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Grant {
+    /// The size that was granted, which differs from the one asked under `--mem auto`.
+    pub memory: Memory,
     pub seats: Vec<Seat>,
     /// CUDA's number for each seat, in PCI order. Empty where only UUIDs are safe.
     pub cuda_indices: Vec<u32>,
     /// How many cards the agent sees. The indices hold only for a job that sees as many.
     pub host_gpus: u32,
+    /// The size of each seat's card.
+    pub totals: Vec<Mib>,
     pub simulation: Option<Simulation>,
 }
 

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::accounting::Claim;
-use crate::{DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName, Request, User, WallTime};
+use crate::{DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName, Oom, Request, User, WallTime};
 
-/// Who asked for what, and when. It never changes.
+/// Who asked for what, and when. Only the size ever changes, by an estimate or a resize.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub id: LeaseId,
@@ -90,6 +90,27 @@ pub enum EndReason {
     Lost,
     /// gpulease could not start the job.
     Failed,
+    /// The job used memory that was promised to another.
+    Overrun,
+}
+
+/// How a process ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    pub const OK: Exit = Exit::Code(0);
+
+    pub fn code_and_signal(self) -> (Option<i32>, Option<i32>) {
+        match self {
+            Exit::Code(code) => (Some(code), None),
+            Exit::Signal(signal) => (None, Some(signal)),
+        }
+    }
 }
 
 impl EndReason {
@@ -102,6 +123,7 @@ impl EndReason {
             EndReason::Refused => "refused",
             EndReason::Lost => "lost",
             EndReason::Failed => "failed",
+            EndReason::Overrun => "overrun",
         }
     }
 }
@@ -116,6 +138,17 @@ pub struct Lease {
     pub ended_at: Option<WallTime>,
     /// Set from the moment that the lease is ending.
     pub end_reason: Option<EndReason>,
+    /// A waiter whose wrapper did not take up a grant, as after Ctrl-Z. It keeps its place, and is passed over.
+    #[serde(default)]
+    pub suspended: bool,
+    /// Why only the watchdog holds the job to its budget.
+    #[serde(default)]
+    pub unguarded: Option<String>,
+    /// How the command ended, if a wrapper saw it.
+    #[serde(default)]
+    pub exit: Option<Exit>,
+    #[serde(default)]
+    pub oom: Option<Oom>,
 }
 
 impl Lease {
@@ -127,6 +160,10 @@ impl Lease {
             started_at: None,
             ended_at: None,
             end_reason: None,
+            suspended: false,
+            unguarded: None,
+            exit: None,
+            oom: None,
         }
     }
 
@@ -163,6 +200,19 @@ impl Lease {
     /// Whether its seats are charged.
     pub fn holds_memory(&self) -> bool {
         !matches!(self.state, LeaseState::Waiting | LeaseState::Ended)
+    }
+
+    pub fn budgets(&self) -> Vec<Mib> {
+        self.seats.iter().map(|seat| seat.budget).collect()
+    }
+
+    /// Gives each seat its budget, in order.
+    pub fn set_budgets(&mut self, budgets: impl IntoIterator<Item = Mib>) {
+        self.seats.iter_mut().zip(budgets).for_each(|(seat, budget)| seat.budget = budget);
+    }
+
+    pub fn raise_peaks(&mut self, peaks: impl IntoIterator<Item = Mib>) {
+        self.seats.iter_mut().zip(peaks).for_each(|(seat, peak)| seat.peak = seat.peak.max(peak));
     }
 
     pub fn peak(&self) -> Mib {

@@ -5,11 +5,13 @@
 //! fixtures under `tests/fixtures` pin.
 
 pub mod accounting;
+mod denial;
 pub mod envelope;
 pub mod hold;
 mod ids;
 mod lease;
 pub mod link;
+mod oom;
 mod outlook;
 mod reading;
 mod request;
@@ -21,8 +23,10 @@ pub mod text;
 mod time;
 pub mod wording;
 
+pub use denial::{Denial, Reason};
 pub use ids::{DeviceUuid, LeaseId, NodeName, User};
-pub use lease::{EndReason, Lease, LeaseState, Seat, Ticket};
+pub use lease::{EndReason, Exit, Lease, LeaseState, Seat, Ticket};
+pub use oom::{Cause, Culprit, Oom};
 pub use outlook::{Obstacle, Outlook, Refusal, Wait};
 pub use reading::{Device, DeviceReading, Outsider, READING_MAX_AGE, Reading, Usage};
 pub use request::{DeviceSelector, MAX_GPUS, MAX_LABEL_BYTES, Request};

@@ -1,6 +1,7 @@
 //! What an agent and the coordinator say to each other. `proto/gpulease/v1/agent.proto` gives the rules.
 
-use crate::{EndReason, Lease, LeaseId, Mib, NodeName, Reading, Refusal, Wait};
+use crate::hold::Growth;
+use crate::{Denial, EndReason, Exit, Lease, LeaseId, Memory, Mib, NodeName, Oom, Reading, Refusal, Wait};
 
 /// The version of the agent protocol that this build speaks.
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -19,6 +20,9 @@ pub enum FromAgent {
     /// The agent's view of one lease: a new waiter, an admission, a start.
     Lease(Box<Lease>),
     Report(Report),
+    Grow(LeaseId, Growth),
+    /// Ends a [`ToAgent::Resize`]. The lease, as it now is, was sent before.
+    Resized(LeaseId, Result<(), Denial>),
 }
 
 /// A reading, with the news that must not be acted on without it.
@@ -38,6 +42,23 @@ pub struct Vacated {
     pub reason: EndReason,
     /// For each seat, in order.
     pub peaks: Vec<Mib>,
+    pub exit: Option<Exit>,
+    pub oom: Option<Oom>,
+}
+
+impl Vacated {
+    pub fn of(lease: &Lease, reason: EndReason) -> Vacated {
+        let peaks = lease.seats.iter().map(|seat| seat.peak).collect();
+        Vacated { lease: lease.id(), reason, peaks, exit: lease.exit, oom: lease.oom.clone() }
+    }
+}
+
+/// New budgets for a lease. The ledger has set aside any growth.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Resize {
+    pub budgets: Vec<Mib>,
+    /// The lease's new size. `None` for growth on demand.
+    pub memory: Option<Memory>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -50,4 +71,7 @@ pub enum ToAgent {
     Refused(LeaseId, Refusal),
     /// The end is committed, and the agent may forget the lease.
     Ended(LeaseId, EndReason),
+    Resize(LeaseId, Resize),
+    /// There is no room for the growth that the job asked for.
+    NoGrowth(LeaseId),
 }

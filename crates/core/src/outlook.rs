@@ -1,6 +1,6 @@
 //! Why a request starts, waits or can never fit.
 
-use crate::{DeviceStatus, LeaseId, Mib, Seat};
+use crate::{DeviceStatus, LeaseId, Memory, Mib, Seat};
 
 /// What would happen to a request now.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub enum Outlook {
 pub struct Wait {
     /// From 1.
     pub place: u32,
+    /// What it waits for, which changes under `--mem auto`.
+    pub memory: Memory,
     pub obstacle: Obstacle,
     /// The cards nearest to fitting, as many as the request wants, nearest first.
     pub closest: Vec<DeviceStatus>,
@@ -29,6 +31,16 @@ pub enum Obstacle {
     Stale,
     /// Too few of the suitable cards are in service.
     Unavailable,
+}
+
+impl Obstacle {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Obstacle::Room => "room",
+            Obstacle::Stale => "stale",
+            Obstacle::Unavailable => "unavailable",
+        }
+    }
 }
 
 /// Why waiting would not help. `cards` are the ones that the reason is about.

@@ -75,6 +75,12 @@ impl DeviceReading {
         self.usage.iter().filter(|usage| usage.lease == lease).map(|usage| usage.used).sum()
     }
 
+    /// Outside use that may really be a lease's: unlisted, or listed under a PID that cannot be seen.
+    pub fn anonymous(&self) -> Mib {
+        let unseen = self.outsiders.iter().filter(|outsider| outsider.name.is_empty());
+        self.unlisted() + unseen.filter_map(|outsider| outsider.used).sum()
+    }
+
     /// Outside use that no listed process accounts for.
     pub fn unlisted(&self) -> Mib {
         self.outside - self.outsiders.iter().filter_map(|outsider| outsider.used).sum()

@@ -19,6 +19,12 @@ pub const MAX_LABEL_BYTES: usize = 200;
 pub struct Request {
     /// Per GPU.
     pub memory: Memory,
+    /// While the request waits, the coordinator sets `memory` from its owner's earlier runs of the same name.
+    #[serde(default)]
+    pub auto: bool,
+    /// What each budget may grow to on demand.
+    #[serde(default)]
+    pub max_memory: Option<Mib>,
     pub gpus: u32,
     /// The cards to choose from, numbered as in nvidia-smi. Empty means any.
     pub gpu_ids: Vec<DeviceSelector>,
@@ -43,6 +49,8 @@ impl Request {
     pub fn new(memory: Memory) -> Request {
         Request {
             memory,
+            auto: false,
+            max_memory: None,
             gpus: 1,
             gpu_ids: Vec::new(),
             visible: None,
@@ -69,6 +77,9 @@ impl Request {
                 return refuse("the share is more than a whole card".into(), "the limit is 100%");
             }
             _ => {}
+        }
+        if self.max_memory.is_some_and(|size| size == Mib::ZERO || size > Mib::MAX) {
+            return refuse("the size to grow to is out of range".into(), "it may be from 1M to 1024T");
         }
         if !(1..=MAX_GPUS).contains(&self.gpus) {
             return refuse(format!("a lease has from 1 to {MAX_GPUS} GPUs, not {}", self.gpus), "try --gpus 1");

@@ -40,6 +40,16 @@ impl Mib {
         self.0.saturating_mul(BYTES_PER_MIB)
     }
 
+    /// The next size that [`Self::flag_at_most`] writes exactly.
+    pub fn round_up(self) -> Mib {
+        let step = match self.0 {
+            ..1024 => 128,
+            1024..4096 => 512,
+            _ => 1024,
+        };
+        Mib(self.min(Mib::MAX).0.next_multiple_of(step))
+    }
+
     /// A round value for `--mem` that is no larger than this one.
     pub fn flag_at_most(self) -> String {
         match self.0 {
@@ -233,6 +243,7 @@ mod tests {
         for mib in 1..30_000 {
             assert!(Mib(mib).flag_at_most().parse::<Mib>().unwrap() <= Mib(mib));
             assert_eq!(Mib(mib).exact().parse(), Ok(Mib(mib)));
+            assert_eq!(Mib(mib).round_up().flag_at_most().parse(), Ok(Mib(mib).round_up()));
         }
     }
 }

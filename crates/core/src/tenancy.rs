@@ -27,11 +27,23 @@ pub struct Tenancy {
     pub others: Vec<ProcessId>,
     /// The command has exited, and only what it left behind keeps the lease.
     pub lingering: bool,
+    /// Its processes were adopted or attached, and no wrapper started them.
+    #[serde(default)]
+    pub adopted: bool,
 }
 
 impl Tenancy {
     pub fn new(lease: Lease, wrapper: Option<ProcessId>, arrived: Tick) -> Tenancy {
-        Tenancy { lease, arrived, started: None, wrapper, command: None, others: Vec::new(), lingering: false }
+        Tenancy {
+            lease,
+            arrived,
+            started: None,
+            wrapper,
+            command: None,
+            others: Vec::new(),
+            lingering: false,
+            adopted: false,
+        }
     }
 
     /// The job's known processes, without the wrapper.

@@ -8,7 +8,9 @@ use std::time::Duration;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use gpulease_core::wording::Message;
-use gpulease_core::{DeviceSelector, Invalid, LeaseId, MAX_GPUS, Memory, NodeName, SimulatedCards, parse_duration};
+use gpulease_core::{
+    DeviceSelector, Invalid, LeaseId, MAX_GPUS, Memory, Mib, NodeName, SimulatedCards, parse_duration,
+};
 
 use crate::exit::{Failure, USAGE};
 
@@ -29,9 +31,20 @@ pub enum Command {
     #[command(visible_alias = "run", after_help = EXIT_STATUS)]
     Acquire(Box<AcquireArgs>),
     /// Show the cards, who holds what, and who waits
-    Status(StatusArgs),
+    Status(DataArgs),
     /// End leases, stopping their jobs
     Release(ReleaseArgs),
+    /// Say why a lease waits, or how it ended
+    Why(WhyArgs),
+    /// Change a running lease's budget
+    Resize(ResizeArgs),
+    /// Put a process that already runs under a lease
+    Adopt(AdoptArgs),
+    /// Check this host's driver, guard and connection
+    Doctor(DataArgs),
+    /// The job that `doctor` runs.
+    #[command(hide = true)]
+    Probe,
     /// Run the server for this host in the foreground
     Serve(ServeArgs),
 }
@@ -40,7 +53,7 @@ const EXIT_STATUS: &str = "\
 Exit status: the command's own, or
     2  bad usage              124  --time ran out     126  the command cannot be run
    69  it can never fit       125  gpulease failed    127  the command was not found
-   75  not granted in time";
+   75  not granted in time                            253  stopped for overrunning";
 
 #[derive(Args)]
 #[command(next_help_heading = "Which server")]
@@ -56,11 +69,31 @@ pub struct SiteArgs {
     pub runtime_dir: PathBuf,
 }
 
+/// What `--mem` may say in a request.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Auto,
+    Size(Memory),
+}
+
+impl std::str::FromStr for Wanted {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Wanted, Invalid> {
+        if text.trim().eq_ignore_ascii_case("auto") { Ok(Wanted::Auto) } else { text.parse().map(Wanted::Size) }
+    }
+}
+
 #[derive(Args)]
 pub struct RequestArgs {
-    /// GPU memory for each GPU: a size (8G, 512M), a share of the card (50%), or all
-    #[arg(long, visible_aliases = ["vram", "gpu-memory"], value_name = "SIZE", default_value = "all", allow_hyphen_values = true)]
-    pub mem: Memory,
+    /// GPU memory for each GPU: a size (8G, 512M), a share of the card (50%), auto (from your earlier runs of the same
+    /// name), or all [default: all, or 1G with --max-mem]
+    #[arg(long, visible_aliases = ["vram", "gpu-memory"], value_name = "SIZE", allow_hyphen_values = true)]
+    pub mem: Option<Wanted>,
+
+    /// Let the budget grow to this on demand, while the card has room
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub max_mem: Option<Mib>,
     /// How many GPUs, all or nothing
     #[arg(long, value_name = "N", default_value = "1", value_parser = gpu_count, allow_hyphen_values = true)]
     pub gpus: u32,
@@ -97,6 +130,10 @@ pub struct AcquireArgs {
     /// With no room now (or within --wait), or no GPU at all, run with no GPU visible
     #[arg(long)]
     pub or_cpu: bool,
+    /// Do not preload the guard; only the watchdog holds the job to its budget
+    #[arg(long, conflicts_with = "max_mem")]
+    pub no_guard: bool,
+
     /// Put UUIDs, not indices, in CUDA_VISIBLE_DEVICES
     #[arg(long)]
     pub uuids: bool,
@@ -115,7 +152,7 @@ pub struct AcquireArgs {
 }
 
 #[derive(Args)]
-pub struct StatusArgs {
+pub struct DataArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -129,6 +166,54 @@ pub struct ReleaseArgs {
     /// Print nothing but errors
     #[arg(short, long)]
     pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct WhyArgs {
+    /// The lease [default: your latest]
+    pub id: Option<LeaseId>,
+
+    #[command(flatten)]
+    pub data: DataArgs,
+}
+
+#[derive(Args)]
+pub struct ResizeArgs {
+    /// The lease, as `gpulease status` lists it
+    pub id: LeaseId,
+
+    /// Its new budget on each GPU: a size, a share of the card, or all that is available
+    #[arg(long, visible_aliases = ["vram", "gpu-memory"], value_name = "SIZE", allow_hyphen_values = true)]
+    pub mem: Memory,
+
+    /// Print nothing but errors
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct AdoptArgs {
+    /// A process of yours. Its descendants join the lease too
+    pub pid: u32,
+
+    /// Its budget on each GPU that it uses
+    #[arg(long, visible_aliases = ["vram", "gpu-memory"], value_name = "SIZE", allow_hyphen_values = true)]
+    pub mem: Memory,
+
+    /// Cards to lease besides those on which the driver shows it
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    pub gpu_ids: Vec<DeviceSelector>,
+
+    /// A label for `status` [default: the process's name]
+    #[arg(long)]
+    pub name: Option<String>,
+
+    /// Stop the process after this long
+    #[arg(long, value_name = "D", value_parser = parse_duration, allow_hyphen_values = true)]
+    pub time: Option<Duration>,
+
+    #[command(flatten)]
+    pub data: DataArgs,
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpulease_client::{Client, Error};
 use gpulease_core::hold::HostInfo;
 use gpulease_core::wording::Message;
+use gpulease_core::{Invalid, Lease, LeaseId, Reason};
 use gpulease_host::background;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
@@ -44,6 +45,8 @@ pub async fn connect<T>(
     voice: Voice,
     first: impl AsyncFn(&Client) -> Result<T, Error>,
 ) -> Result<(Client, T), Failure> {
+    let successor = site.successor();
+    let site = successor.as_ref().unwrap_or(site);
     let mut attempts_left = if site.is_shared() { ATTEMPTS } else { 0 };
     loop {
         let began = tokio::time::Instant::now();
@@ -73,6 +76,19 @@ pub async fn describe(site: &Site, voice: Voice) -> Result<(Client, HostInfo), F
     Ok((client, host))
 }
 
+/// Waits for the coordinator to hear of a lease that the agent has made.
+pub async fn settled(client: &Client, id: LeaseId) -> Result<Lease, Error> {
+    for _ in 0..100 {
+        match client.lease(id).await {
+            Err(Error::Denied(denial)) if denial.reason == Reason::NotFound => {
+                tokio::time::sleep(Duration::from_millis(20)).await
+            }
+            answer => return answer,
+        }
+    }
+    Err(Error::Lost)
+}
+
 /// Someone who asks for simulated cards must never get real ones.
 pub fn check_simulated(site: &Site, simulated: bool) -> Result<(), Failure> {
     if site.cards.is_none() || simulated {
@@ -96,8 +112,9 @@ fn no_server(site: &Site, error: &std::io::Error) -> Failure {
 
 async fn start_server(site: &Site, voice: Voice) -> Result<(), Failure> {
     let mut environment: Vec<(OsString, OsString)> = std::env::vars_os().filter_map(passed_on).collect();
-    environment.push(("GPULEASE_RUNTIME_DIR".into(), site.base.clone().into()));
-    environment.extend(site.cards.iter().map(|cards| ("GPULEASE_SIMULATE".into(), cards.to_string().into())));
+    environment.extend(site.variables().into_iter().map(|(name, value)| (name.into(), value)));
+    // A damaged record that no process is behind would hold up every new server.
+    site.own_records().iter().for_each(|records| records.sweep_dead());
     let cannot = |cause: String| {
         Failure::failed(format!("cannot start a server: {cause}")).hint("run `gpulease serve` to see why")
     };
@@ -112,6 +129,11 @@ async fn start_server(site: &Site, voice: Voice) -> Result<(), Failure> {
     let said = String::from_utf8_lossy(&said);
     if let Some(StartFailure { cause, hint, no_gpu }) = said.lines().find_map(|line| serde_json::from_str(line).ok()) {
         return Err(Failure { code: FAILED, message: Message { hint, ..Message::new(cause) }, no_gpu });
+    }
+    if let Some((_, refused)) = said.split_once("gpulease: ") {
+        let (cause, hint) =
+            refused.trim_end().split_once("\n  hint: ").unwrap_or((refused, "check the GPULEASE_ variables"));
+        return Err(Invalid::new(format!("cannot start a server: {cause}"), hint).into());
     }
     if gpulease_host::in_container() && site.is_host_wide() {
         let message = Message::new("this is a container, so its leases are shared only with other jobs inside it.");

@@ -1,7 +1,8 @@
 //! How the program ends.
 
-use gpulease_core::Invalid;
+pub use gpulease_core::Exit;
 use gpulease_core::wording::{self, Message};
+use gpulease_core::{Invalid, Reason};
 
 use crate::output;
 
@@ -12,21 +13,12 @@ pub const TIME_LIMIT: i32 = 124;
 pub const FAILED: i32 = 125;
 pub const CANNOT_RUN: i32 = 126;
 pub const NOT_FOUND: i32 = 127;
+pub const OVERRUN: i32 = 253;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-}
-
-impl Exit {
-    pub const OK: Exit = Exit::Code(0);
-
-    pub fn leave(self) -> ! {
-        match self {
-            Exit::Code(code) => std::process::exit(code),
-            Exit::Signal(signal) => gpulease_host::signals::die_of(signal),
-        }
+pub fn leave(exit: Exit) -> ! {
+    match exit {
+        Exit::Code(code) => std::process::exit(code),
+        Exit::Signal(signal) => gpulease_host::signals::die_of(signal),
     }
 }
 
@@ -73,6 +65,14 @@ impl From<gpulease_client::Error> for Failure {
         match error {
             gpulease_client::Error::Lost => {
                 Failure::failed(error.to_string()).hint("try again; running jobs are not affected")
+            }
+            gpulease_client::Error::Denied(denial) => {
+                let code = match denial.reason {
+                    Reason::Invalid => USAGE,
+                    Reason::NoRoom => NOT_GRANTED,
+                    _ => FAILED,
+                };
+                Failure::new(code, denial.into())
             }
             _ => Failure::failed(error.to_string()),
         }

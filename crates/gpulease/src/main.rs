@@ -4,8 +4,10 @@
 #![no_main]
 
 mod acquire;
+mod adjust;
 mod cli;
 mod connect;
+mod doctor;
 mod exit;
 mod output;
 mod release;
@@ -13,6 +15,7 @@ mod serve;
 mod simulate;
 mod site;
 mod status;
+mod why;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -33,7 +36,7 @@ extern "C" fn main() -> ! {
         }
     }
     let exit = catch_unwind(AssertUnwindSafe(|| run(&inherited).unwrap_or_else(Failure::report)));
-    exit.unwrap_or(Exit::Code(exit::FAILED)).leave()
+    exit::leave(exit.unwrap_or(Exit::Code(exit::FAILED)))
 }
 
 fn run(inherited: &Inherited) -> Result<Exit, Failure> {
@@ -48,6 +51,11 @@ fn run(inherited: &Inherited) -> Result<Exit, Failure> {
             Command::Acquire(args) => acquire::run(*args, &site, inherited).await,
             Command::Status(args) => status::run(&args, &site).await,
             Command::Release(args) => release::run(&args, &site).await,
+            Command::Resize(args) => adjust::resize(&args, &site).await,
+            Command::Adopt(args) => adjust::adopt(args, &site).await,
+            Command::Why(args) => why::run(&args, &site).await,
+            Command::Doctor(args) => doctor::run(&args, &site).await,
+            Command::Probe => doctor::probe::run(),
             Command::Serve(args) => serve::run(args, &site).await,
         }
     })

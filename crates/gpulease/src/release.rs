@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpulease_client::{Client, Code, Error};
+use gpulease_client::{Client, Error};
 use gpulease_core::wording::Message;
-use gpulease_core::{Lease, LeaseId, LeaseState, Tenancy};
+use gpulease_core::{Lease, LeaseId, LeaseState, Reason, Tenancy};
 use gpulease_host::membership::Roster;
 use gpulease_host::process::{self, Signal};
 use gpulease_host::{own_uid, signals};
@@ -22,7 +22,7 @@ const KILL_WAIT: Duration = Duration::from_secs(10);
 /// Stops all of the jobs at once, and returns when their leases have ended.
 pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
     let voice = Voice { quiet: args.quiet };
-    let (client, _) = connect::describe(site, voice).await?;
+    let (mut client, _) = connect::describe(site, voice).await?;
     let mut exit = Exit::OK;
     let mut stopping = Vec::new();
     for &id in &args.ids {
@@ -36,7 +36,7 @@ pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
     while !stopping.is_empty() {
         for stop in std::mem::take(&mut stopping) {
             let id = stop.lease.id();
-            if client.lease(id).await?.state == LeaseState::Ended {
+            if has_ended(&mut client, site, id).await? {
                 voice.say(Message::new(format!("released lease {id} ({})", stop.lease.ticket.request.name)));
             } else if Instant::now() >= stop.kill_at + KILL_WAIT {
                 let failure = Failure::failed(format!("lease {id} is released, but its job has not stopped"));
@@ -61,6 +61,22 @@ pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
     Ok(exit)
 }
 
+/// The job is being stopped whatever happens to the server, so a lost one is waited for.
+async fn has_ended(client: &mut Client, site: &Site, id: LeaseId) -> Result<bool, Failure> {
+    match client.lease(id).await {
+        Ok(lease) => Ok(lease.state == LeaseState::Ended),
+        // Another user's server has no history of it.
+        Err(Error::Denied(denial)) if denial.reason == Reason::NotFound => Ok(true),
+        Err(Error::Lost) => {
+            if let Ok((again, _)) = connect::describe(site, Voice { quiet: true }).await {
+                *client = again;
+            }
+            Ok(false)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
 struct Stop {
     lease: Lease,
     kill_at: Instant,
@@ -69,10 +85,10 @@ struct Stop {
 }
 
 async fn begin(client: &Client, site: &Site, id: LeaseId) -> Result<Option<Stop>, Failure> {
-    if client.lease(id).await.map_err(explain)?.state == LeaseState::Ended {
+    if client.lease(id).await?.state == LeaseState::Ended {
         return Ok(None);
     }
-    let lease = client.release(id).await.map_err(explain)?;
+    let lease = client.release(id).await?;
     let owner = lease.ticket.owner.uid;
     // A colleague's server cannot stop this user's job.
     let powerless = site.is_shared() && ![0, owner].contains(&client.server_uid());
@@ -91,17 +107,5 @@ fn signal_job(tenancy: &Tenancy, signals: &[Signal]) {
     let members = Roster::new([tenancy]).census(&[tenancy.lease.id()]).into_values().flatten();
     for member in members.filter(|member| !member.carrier || process::has_gpu_open(member.process.pid)) {
         signals.iter().for_each(|signal| _ = process::signal(member.process, tenancy.lease.ticket.owner.uid, *signal));
-    }
-}
-
-fn explain(error: Error) -> Failure {
-    match error {
-        Error::Refused { code: Code::NotFound, message } => {
-            Failure::failed(message).hint("`gpulease status` lists the leases")
-        }
-        Error::Refused { code: Code::PermissionDenied, message } => {
-            Failure::failed(message).hint("only its owner or root may release it")
-        }
-        other => other.into(),
     }
 }

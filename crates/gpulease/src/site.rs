@@ -1,11 +1,12 @@
 //! Which server a command deals with, and where that server's files are.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use gpulease_core::{Invalid, SimulatedCards, Simulation};
+use gpulease_core::{Invalid, Lease, ProcessId, SimulatedCards, Simulation, Tenancy};
 use gpulease_host::records::Records;
 use gpulease_host::{folders, own_uid};
 
@@ -68,6 +69,14 @@ impl Site {
         Ok(Site { socket, base, cards: args.simulate, address, scope })
     }
 
+    /// The system service's site, if that has been installed since this command began in the no-set-up mode.
+    pub fn successor(&self) -> Option<Site> {
+        let installed = self.is_shared() && self.is_host_wide() && Path::new(SYSTEM_DIR).is_dir();
+        installed
+            .then(|| Site::new(SiteArgs { socket: None, simulate: None, runtime_dir: self.base.clone() }).ok())
+            .flatten()
+    }
+
     pub fn is_shared(&self) -> bool {
         self.socket == Socket::Shared
     }
@@ -86,6 +95,17 @@ impl Site {
         Some(Simulation { cards: self.cards.clone()?, world: crc32fast::hash(self.scope.as_bytes()) })
     }
 
+    /// What makes another `gpulease` command reach the same server.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let socket = self
+            .path()
+            .filter(|_| matches!(self.socket, Socket::Given(_)))
+            .map(|path| ("GPULEASE_SOCKET", path.into()));
+        let base = (self.base != Path::new(DEFAULT_BASE)).then(|| ("GPULEASE_RUNTIME_DIR", self.base.clone().into()));
+        let cards = self.cards.as_ref().map(|cards| ("GPULEASE_SIMULATE", cards.to_string().into()));
+        [socket, base, cards].into_iter().flatten().collect()
+    }
+
     /// The caller's own folder for this site, made if need be.
     pub fn own_dir(&self) -> Result<PathBuf, Failure> {
         folders::own(&self.base, &[&self.scope]).map_err(unusable)
@@ -101,6 +121,18 @@ impl Site {
     /// Where the caller's wrappers leave their records in the no-set-up mode.
     pub fn own_records(&self) -> Result<Records, Failure> {
         Ok(Records::new(folders::own(&self.base, &[&self.scope, RECORDS]).map_err(unusable)?, own_uid()))
+    }
+
+    /// Lets any user's server take over a lease that has no wrapper.
+    pub fn record_adopted(&self, lease: &Lease, process: ProcessId) -> Result<(), Failure> {
+        let now = gpulease_host::now().tick;
+        let tenancy = Tenancy {
+            command: Some(process),
+            started: Some(now),
+            adopted: true,
+            ..Tenancy::new(lease.clone(), None, now)
+        };
+        self.own_records()?.save(&tenancy).map_err(unusable)
     }
 
     /// Where every user's wrappers have left theirs.

@@ -50,11 +50,15 @@ pub fn everyones(base: &Path) -> Vec<(u32, PathBuf)> {
 pub fn install(base: &Path, kind: &str, files: &[(&str, &[u8])]) -> io::Result<PathBuf> {
     let mut hasher = crc32fast::Hasher::new();
     files.iter().for_each(|(_, bytes)| hasher.update(bytes));
-    let dir = own(base, &[&format!("{kind}-{:08x}", hasher.finalize())])?;
-    for (name, bytes) in files {
-        let path = dir.join(name);
+    let name = format!("{kind}-{:08x}", hasher.finalize());
+    let dir = own(base, &[&name])?;
+    for (file, bytes) in files {
+        let path = dir.join(file);
         if fs::metadata(&path).is_ok_and(|found| found.len() == bytes.len() as u64) {
             continue;
+        }
+        if let Some((folder, _)) = file.split_once('/') {
+            own(base, &[&name, folder])?;
         }
         let draft = dir.join(format!(".new-{}", std::process::id()));
         fs::write(&draft, bytes)?;

@@ -4,6 +4,7 @@
 pub mod background;
 pub mod child;
 pub mod folders;
+pub mod guard;
 pub mod inherited;
 pub mod membership;
 pub mod process;

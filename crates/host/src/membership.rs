@@ -9,6 +9,7 @@ use gpulease_core::{LeaseId, ProcessId, Tenancy};
 
 use crate::background::SERVER_NAME;
 use crate::process::{self, Info};
+use crate::witness;
 
 /// Bounds the walk up a process tree that changes while it is read.
 const MAX_DEPTH: usize = 512;
@@ -26,6 +27,7 @@ pub struct Roster {
     known: BTreeMap<ProcessId, LeaseId>,
     /// `None` where the owner is not known.
     owners: BTreeMap<LeaseId, Option<u32>>,
+    wrappers: Vec<(LeaseId, ProcessId)>,
 }
 
 impl Roster {
@@ -34,6 +36,7 @@ impl Roster {
         for tenancy in tenancies {
             let id = tenancy.lease.id();
             roster.owners.insert(id, Some(tenancy.lease.ticket.owner.uid));
+            roster.wrappers.extend(tenancy.wrapper.filter(|_| tenancy.command.is_some()).map(|wrapper| (id, wrapper)));
             // A nested lease's wrapper and command are its own, even if the outer lease has listed them too.
             roster.known.extend(tenancy.wrapper.iter().chain(&tenancy.command).map(|process| (*process, id)));
             tenancy.others.iter().for_each(|process| _ = roster.known.entry(*process).or_insert(id));
@@ -68,6 +71,16 @@ impl Roster {
         process::carried_lease(process.id.pid).filter(|id| self.owners.get(id).is_some_and(may_carry))
     }
 
+    /// The children of each lease's wrapper, orphans of the job among them. If the wrapper is killed, nothing else ties
+    /// those to the lease.
+    pub fn wards(&self) -> Vec<(LeaseId, ProcessId)> {
+        let of_wrapper = |(id, wrapper): &(LeaseId, ProcessId)| {
+            let own = |info: &Info| info.name != SERVER_NAME && info.name.as_bytes() != witness::NAME.to_bytes();
+            children(wrapper.pid).into_iter().flatten().filter(own).map(|info| (*id, info.id)).collect::<Vec<_>>()
+        };
+        self.wrappers.iter().filter(|(_, wrapper)| process::find(*wrapper).is_some()).flat_map(of_wrapper).collect()
+    }
+
     /// Looks through all processes for the members of `leases`.
     pub fn census(&self, leases: &[LeaseId]) -> BTreeMap<LeaseId, Vec<Member>> {
         let found = self.scan(leases);
@@ -91,6 +104,18 @@ impl Roster {
         found.values_mut().for_each(|members| members.sort_by_key(|member| (member.process.start, member.process.pid)));
         found
     }
+}
+
+/// `None` stands for a child that has just exited. Some kernels list none at all.
+fn children(pid: u32) -> Vec<Option<Info>> {
+    let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    listed.split_whitespace().map(|child| process::inspect(child.parse().ok()?)).collect()
+}
+
+/// Whether all that is below this process is a server that a job has started.
+pub fn has_only_servers_below() -> bool {
+    let children = children(std::process::id());
+    !children.is_empty() && children.iter().all(|child| child.as_ref().is_some_and(|info| info.name == SERVER_NAME))
 }
 
 fn table() -> HashMap<u32, Info> {

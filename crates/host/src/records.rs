@@ -48,6 +48,10 @@ impl Records {
         self.dir.join(format!("{id}.{}", *BOOT))
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn save(&self, tenancy: &Tenancy) -> io::Result<()> {
         let path = self.path(tenancy.lease.id());
         let draft = path.with_extension("new");
@@ -90,8 +94,13 @@ impl Records {
     /// Removes what killed wrappers left.
     pub fn sweep_dead(&self) {
         self.sweep_earlier_boots();
-        let dead = self.load().tenancies.into_iter().filter(|tenancy| !tenancy.processes().any(process::is_alive));
+        let Found { tenancies, damaged } = self.load();
+        let dead = tenancies.into_iter().filter(|tenancy| !tenancy.processes().any(process::is_alive));
         dead.for_each(|tenancy| self.forget(tenancy.lease.id()));
+        let carried = |id: &LeaseId| {
+            process::all().iter().any(|info| info.uid == self.owner && process::carried_lease(info.id.pid) == Some(*id))
+        };
+        damaged.into_iter().filter(|id| !carried(id)).for_each(|id| self.forget(id));
     }
 
     fn files(&self) -> impl Iterator<Item = (LeaseId, PathBuf)> {

@@ -17,7 +17,7 @@ use crate::signals::{self, Received, SignalSet};
 use crate::{child, inherited, process};
 
 /// It has no "gpulease" in it, so that `pkill gpulease` is not taken for a signal to the group.
-const NAME: &std::ffi::CStr = c"lease-witness";
+pub(crate) const NAME: &std::ffi::CStr = c"lease-witness";
 /// A question is a signal's number; an order to watch is zero. Either is followed by a deadline.
 type Message = [u64; 2];
 

@@ -1,9 +1,10 @@
 //! The leases, and the indexes over them. Every change goes through [`Book::put`], which keeps the two in step.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map};
 use std::ops::Bound;
 
-use gpulease_core::{Lease, LeaseId, LeaseState, NodeName};
+use gpulease_core::accounting::Claim;
+use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Seat, User};
 
 use crate::node::Node;
 
@@ -17,8 +18,27 @@ pub(crate) struct Entry {
     pub lease: Lease,
     /// The request has been checked against the node's cards, and could fit.
     pub vetted: bool,
+    /// It waited before its agent connected, so a card that does not answer now may be the one that it waits for.
+    pub returned: bool,
     /// A digest of the explanation that its agent last got.
     pub told: Option<u64>,
+    /// The budgets that its agent has been asked to take on. A reconnect settles them, so they are not stored.
+    pub resize: Option<Vec<Mib>>,
+}
+
+impl Entry {
+    /// During a resize each seat is charged the larger of its two budgets.
+    pub fn claims(&self) -> impl Iterator<Item = (&Seat, Claim)> {
+        self.lease.seats.iter().enumerate().map(|(at, seat)| {
+            let budget = self.resize.as_ref().map_or(seat.budget, |budgets| seat.budget.max(budgets[at]));
+            (seat, Claim { budget, ..self.lease.ticket.claim(seat) })
+        })
+    }
+}
+
+/// A user and a lease's name: what tells that two runs are of one job.
+fn job_of(lease: &Lease) -> (String, String) {
+    (lease.ticket.owner.name.clone(), lease.ticket.request.name.clone())
 }
 
 #[derive(Debug, Default)]
@@ -28,6 +48,8 @@ pub(crate) struct Book {
     pub live: BTreeMap<u64, LeaseId>,
     /// Ended leases, oldest first.
     pub history: VecDeque<LeaseId>,
+    /// The part of the history that started, by job.
+    runs: BTreeMap<(String, String), VecDeque<LeaseId>>,
     last_arrival: u64,
 }
 
@@ -38,7 +60,7 @@ impl Book {
         let mut book = Book::default();
         for (arrival, lease) in records {
             book.last_arrival = book.last_arrival.max(arrival);
-            book.insert(Entry { arrival, lease, vetted: false, told: None });
+            book.insert(Entry { arrival, lease, vetted: false, returned: false, told: None, resize: None });
         }
         book
     }
@@ -75,11 +97,17 @@ impl Book {
         if self.lease(id) == Some(&lease) {
             return;
         }
-        let (arrival, vetted) = self.remove(id).map(|old| (old.arrival, old.vetted)).unwrap_or_else(|| {
-            self.last_arrival += 1;
-            (self.last_arrival, false)
-        });
-        self.insert(Entry { arrival, lease, vetted, told: None });
+        let entry = match self.remove(id) {
+            Some(old) => {
+                let resize = old.resize.filter(|budgets| budgets.len() == lease.seats.len());
+                Entry { lease, told: None, resize, ..old }
+            }
+            None => {
+                self.last_arrival += 1;
+                Entry { arrival: self.last_arrival, lease, vetted: false, returned: false, told: None, resize: None }
+            }
+        };
+        self.insert(entry);
         changed.insert(id);
         while self.history.len() > HISTORY_LIMIT {
             let oldest = self.history[0];
@@ -88,17 +116,40 @@ impl Book {
         }
     }
 
+    /// Begins or ends a lease's resize, and says whether it had one.
+    pub fn set_resize(&mut self, id: LeaseId, resize: Option<Vec<Mib>>) -> bool {
+        let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.resize != resize) else { return false };
+        let had = std::mem::replace(&mut entry.resize, resize).is_some();
+        if let Some(entry) = entry.lease.holds_memory().then(|| self.remove(id)).flatten() {
+            self.insert(entry);
+        }
+        had
+    }
+
+    /// A job's earlier runs, newest first.
+    pub fn runs_of(&self, user: &User, name: &str) -> impl Iterator<Item = &Lease> + use<'_> {
+        self.runs
+            .get(&(user.name.clone(), name.to_owned()))
+            .into_iter()
+            .flatten()
+            .rev()
+            .map(|id| &self.entries[id].lease)
+    }
+
     fn insert(&mut self, entry: Entry) {
         let Entry { arrival, lease, .. } = &entry;
         if lease.state == LeaseState::Ended {
             self.history.push_back(lease.id());
+            if lease.started_at.is_some() {
+                self.runs.entry(job_of(lease)).or_default().push_back(lease.id());
+            }
         } else {
             self.live.insert(*arrival, lease.id());
             if lease.state == LeaseState::Waiting {
                 self.node_mut(&lease.ticket.node).queue.insert(*arrival, lease.id());
             }
-            for seat in &lease.seats {
-                self.node_mut(&seat.node).claims.entry(seat.uuid.clone()).or_default().push(lease.ticket.claim(seat));
+            for (seat, claim) in entry.claims() {
+                self.node_mut(&seat.node).claims.entry(seat.uuid.clone()).or_default().push(claim);
             }
         }
         self.entries.insert(lease.id(), entry);
@@ -109,6 +160,12 @@ impl Book {
         if entry.lease.state == LeaseState::Ended {
             let at = self.history.iter().position(|ended| *ended == id);
             self.history.remove(at.expect("every ended lease is in the history"));
+            if let btree_map::Entry::Occupied(mut runs) = self.runs.entry(job_of(&entry.lease)) {
+                runs.get().iter().position(|run| *run == id).map(|at| runs.get_mut().remove(at));
+                if runs.get().is_empty() {
+                    runs.remove();
+                }
+            }
         } else {
             self.live.remove(&entry.arrival);
             self.node_mut(&entry.lease.ticket.node).queue.remove(&entry.arrival);

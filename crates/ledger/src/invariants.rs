@@ -27,10 +27,10 @@ impl Ledger {
                 continue;
             }
             assert_eq!(lease.seats.len(), lease.ticket.request.gpus as usize, "all or nothing: {lease:?}");
-            for seat in &lease.seats {
+            for (seat, claim) in entry.claims() {
                 let claims = book.nodes[&seat.node].claims_on(&seat.uuid);
                 let own: Vec<_> = claims.iter().filter(|claim| claim.lease == *id).collect();
-                assert_eq!(own, [&lease.ticket.claim(seat)]);
+                assert_eq!(own, [&claim]);
                 seats += 1;
             }
         }

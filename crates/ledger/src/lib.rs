@@ -1,19 +1,23 @@
 //! Who holds what, and who goes next: `(state, event, now) → effects`, with no I/O and no clock.
 
 mod book;
+mod estimate;
 mod invariants;
 mod lifecycle;
 mod node;
 mod placement;
 mod queue;
+mod resizing;
 
 use std::collections::BTreeSet;
 
 use gpulease_core::link::ToAgent;
-use gpulease_core::{Lease, LeaseId, NodeName, NodeStatus, Now, Outlook, Request};
+use gpulease_core::{
+    Denial, Lease, LeaseId, LeaseState, NodeName, NodeStatus, Now, Outlook, Reason, Request, User, Wait,
+};
 
 pub use book::HISTORY_LIMIT;
-pub use lifecycle::{NodeTaken, ReleaseError};
+pub use lifecycle::NodeTaken;
 
 use book::Book;
 
@@ -33,6 +37,8 @@ pub struct Effects {
     pub changed: BTreeSet<LeaseId>,
     /// In order. A message for an agent that is not connected may be dropped.
     pub messages: Vec<(NodeName, ToAgent)>,
+    /// How resizes have ended.
+    pub resized: Vec<(LeaseId, Result<(), Denial>)>,
 }
 
 impl Ledger {
@@ -50,6 +56,27 @@ impl Ledger {
         self.book.lease(id)
     }
 
+    /// Like [`Self::lease`], with the answer for a caller who names none.
+    pub fn find(&self, id: LeaseId) -> Result<&Lease, Denial> {
+        let unknown =
+            || Reason::NotFound.because(format!("there is no lease {id}")).hint("`gpulease status` lists the leases");
+        self.lease(id).ok_or_else(unknown)
+    }
+
+    /// The lease that a user asked for last.
+    pub fn latest_of(&self, user: &User) -> Option<&Lease> {
+        let own = self.book.entries.values().filter(|entry| entry.lease.ticket.owner.name == user.name);
+        own.max_by_key(|entry| entry.arrival).map(|entry| &entry.lease)
+    }
+
+    /// Why a lease waits, if it does.
+    pub fn wait_of(&self, id: LeaseId, now: Now) -> Option<Wait> {
+        let entry = self.book.entry(id).filter(|entry| entry.lease.state == LeaseState::Waiting)?;
+        let node = self.book.node(&entry.lease.ticket.node)?;
+        let place = node.queue.range(..=entry.arrival).count();
+        Some(queue::explain(&self.book, &node.cards(now.tick), &entry.lease.ticket.request, place))
+    }
+
     /// The leases that have not ended and that arrived after number `after`, in order of arrival.
     pub fn live_leases(&self, after: u64) -> impl Iterator<Item = (u64, &Lease)> {
         self.book.live(after)
@@ -61,9 +88,10 @@ impl Ledger {
     }
 
     /// What would happen to this request on this node now. `None` if there is no such node.
-    pub fn outlook(&self, node: &NodeName, request: &Request, now: Now) -> Option<Outlook> {
+    pub fn outlook(&self, node: &NodeName, user: &User, request: &Request, now: Now) -> Option<Outlook> {
         let node = self.book.node(node)?;
         let cards = node.cards(now.tick);
+        let request = &Request { memory: queue::sized(&self.book, &cards, user, request), ..request.clone() };
         Some(if let Some(refusal) = queue::refusal(&self.book, node, request, now.tick) {
             Outlook::Never(refusal)
         } else if let Some(seats) = placement::place(&node.name, &cards, request) {

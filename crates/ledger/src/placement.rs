@@ -17,11 +17,13 @@ pub(crate) fn place(node: &NodeName, cards: &[Card], request: &Request) -> Optio
         return None;
     }
     offers.sort_by_key(|(card, budget)| {
+        let most = request.max_memory.unwrap_or_default().max(*budget);
         let waste = match request.memory {
             Memory::All => card.account.outside.0 / NOISE_MIB,
-            _ => (card.account.available - *budget).0,
+            _ => (card.account.available - most).0,
         };
-        (waste, card.reading.device.index)
+        // A lease that may grow wants first of all the room to do so.
+        (most - card.account.available, waste, card.reading.device.index)
     });
     offers.truncate(request.gpus as usize);
     offers.sort_by_key(|(card, _)| card.reading.device.index);

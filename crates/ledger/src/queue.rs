@@ -7,10 +7,11 @@ use std::time::Duration;
 use gpulease_core::accounting::{Account, Claim};
 use gpulease_core::link::ToAgent;
 use gpulease_core::{
-    EndReason, Lease, LeaseId, LeaseState, Memory, Mib, NodeName, Now, Obstacle, Refusal, Request, Tick, Wait,
+    EndReason, Lease, LeaseId, LeaseState, Memory, Mib, NodeName, Now, Obstacle, Refusal, Request, Tick, User, Wait,
 };
 
-use crate::book::Book;
+use crate::book::{Book, Entry};
+use crate::estimate::estimate;
 use crate::node::{Card, Node};
 use crate::{Effects, Ledger, placement};
 
@@ -24,18 +25,34 @@ const MAX_NESTING: usize = 32;
 impl Ledger {
     /// Brings a node's queue up to date with a change.
     pub(crate) fn settle(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
+        self.estimate_sizes(name, now, out);
         self.refuse_the_hopeless(name, now, out);
         self.offer_seats(name, now, out);
         self.explain_waits(name, now, out);
     }
 
+    fn estimate_sizes(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
+        let node = &self.book.nodes[name];
+        let waiters =
+            node.queue.values().map(|id| &self.book.entries[id].lease).filter(|lease| lease.ticket.request.auto);
+        let changed = waiters.filter_map(|lease| {
+            let memory = sized(&self.book, &node.cards(now.tick), &lease.ticket.owner, &lease.ticket.request);
+            (memory != lease.ticket.request.memory).then(|| (lease.clone(), memory))
+        });
+        for (mut lease, memory) in changed.collect::<Vec<_>>() {
+            lease.ticket.request.memory = memory;
+            self.book.put(lease, &mut out.changed);
+        }
+    }
+
     /// Checks each request once. One that passes keeps waiting even if its card is later lost, since cards come back.
     fn refuse_the_hopeless(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
         let node = &self.book.nodes[name];
-        if node.reading.is_none() {
-            return;
-        }
-        let unchecked: Vec<LeaseId> = node.queue.values().copied().filter(|id| !self.book.entries[id].vetted).collect();
+        let Some(reading) = &node.reading else { return };
+        let faulty = reading.driver_fault.is_some()
+            || reading.devices.iter().any(|card| card.fault.is_some() && card.device.total == Mib::ZERO);
+        let due = |entry: &Entry| !(entry.vetted || entry.returned && faulty);
+        let unchecked: Vec<LeaseId> = node.queue.values().copied().filter(|id| due(&self.book.entries[id])).collect();
         for id in unchecked {
             let lease = self.book.entries[&id].lease.clone();
             match refusal(&self.book, &self.book.nodes[name], &lease.ticket.request, now.tick) {
@@ -56,7 +73,7 @@ impl Ledger {
             let cards = node.cards(now.tick);
             let fits = node.queue.range(next..).find_map(|(arrival, id)| {
                 let lease = &self.book.entries[id].lease;
-                let seats = placement::place(name, &cards, &lease.ticket.request)?;
+                let seats = placement::place(name, &cards, &lease.ticket.request).filter(|_| !lease.suspended)?;
                 Some((*arrival, Lease { state: LeaseState::Offered, seats, ..lease.clone() }))
             });
             let Some((arrival, lease)) = fits else { return };
@@ -84,6 +101,17 @@ impl Ledger {
             }
         }
     }
+}
+
+/// The request's size: its own, or under `--mem auto` an estimate.
+pub(crate) fn sized(book: &Book, cards: &[Card], user: &User, request: &Request) -> Memory {
+    if !request.auto {
+        return request.memory;
+    }
+    let suitable = cards.iter().filter(|card| request.accepts(&card.reading.device));
+    let mut sizes: Vec<Mib> = suitable.map(|card| card.account.capacity).collect();
+    sizes.sort_by_key(|size| Reverse(*size));
+    estimate(book.runs_of(user, &request.name), sizes.get(request.gpus as usize - 1).copied().unwrap_or_default())
 }
 
 /// Why no amount of waiting would start this request, if that is so.
@@ -147,5 +175,11 @@ pub(crate) fn explain(book: &Book, cards: &[Card], request: &Request, place: usi
     } else {
         Obstacle::Room
     };
-    Wait { place: place as u32, obstacle, closest: suitable.iter().map(|card| card.status(book)).collect(), starts_now }
+    Wait {
+        place: place as u32,
+        memory: request.memory,
+        obstacle,
+        closest: suitable.iter().map(|card| card.status(book)).collect(),
+        starts_now,
+    }
 }

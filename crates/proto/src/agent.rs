@@ -1,10 +1,12 @@
 //! Conversions for `agent.proto`.
 
-use gpulease_core::link::{FromAgent, Hello, PROTOCOL_VERSION, Report, ToAgent, Vacated};
+use gpulease_core::link::{FromAgent, Hello, PROTOCOL_VERSION, Report, Resize, ToAgent, Vacated};
 use gpulease_core::{DeviceReading, Invalid, Mib, Reading, Usage};
 
-use crate::fields::{from_duration, list, optional_text, required, to_duration, try_list};
-use crate::lease::{from_reason, to_reason};
+use crate::fields::{
+    from_duration, from_sizes, list, optional, optional_text, required, to_duration, to_sizes, try_list,
+};
+use crate::lease::{from_exit, from_reason, to_reason};
 use crate::v1::{self, device_reading, join_request, join_response};
 
 impl From<Hello> for v1::JoinRequest {
@@ -26,6 +28,13 @@ impl From<FromAgent> for v1::JoinRequest {
     fn from(message: FromAgent) -> Self {
         let kind = match message {
             FromAgent::Lease(lease) => join_request::Kind::Lease((*lease).into()),
+            FromAgent::Grow(id, growth) => {
+                join_request::Kind::Grow(join_request::Grow { lease_id: id.into(), growth: Some(growth.into()) })
+            }
+            FromAgent::Resized(id, outcome) => join_request::Kind::Resized(join_request::Resized {
+                lease_id: id.into(),
+                error: outcome.err().map(Into::into),
+            }),
             FromAgent::Report(report) => join_request::Kind::Report(v1::Report {
                 reading: report.reading.map(Into::into),
                 declined_lease_ids: list(report.declined),
@@ -46,6 +55,12 @@ impl v1::JoinRequest {
                 declined: try_list(report.declined_lease_ids)?,
                 vacated: try_list(report.vacated)?,
             })),
+            Some(join_request::Kind::Grow(it)) => {
+                Some(FromAgent::Grow(it.lease_id.parse()?, it.growth.unwrap_or_default().into()))
+            }
+            Some(join_request::Kind::Resized(it)) => {
+                Some(FromAgent::Resized(it.lease_id.parse()?, it.error.map_or(Ok(()), |error| Err(error.into()))))
+            }
             Some(join_request::Kind::Hello(_)) | None => None,
         })
     }
@@ -61,6 +76,12 @@ impl From<ToAgent> for v1::JoinResponse {
             ToAgent::Refused(id, refusal) => {
                 Kind::Refused(Refused { lease_id: id.into(), refusal: Some(refusal.into()) })
             }
+            ToAgent::Resize(id, Resize { budgets, memory }) => Kind::Resize(join_response::Resize {
+                lease_id: id.into(),
+                budgets_mib: to_sizes(budgets),
+                size: memory.map(Into::into),
+            }),
+            ToAgent::NoGrowth(id) => Kind::NoGrowthLeaseId(id.into()),
             ToAgent::Ended(id, reason) => Kind::Ended(Ended { lease_id: id.into(), reason: to_reason(reason) }),
         };
         v1::JoinResponse { kind: Some(kind) }
@@ -77,17 +98,24 @@ impl v1::JoinResponse {
             Kind::Lease(lease) => ToAgent::Lease(Box::new(lease.try_into()?)),
             Kind::Waiting(it) => ToAgent::Waiting(it.lease_id.parse()?, required(it.wait, "wait")?),
             Kind::Refused(it) => ToAgent::Refused(it.lease_id.parse()?, required(it.refusal, "refusal")?),
+            Kind::Resize(it) => ToAgent::Resize(
+                it.lease_id.parse()?,
+                Resize { budgets: from_sizes(it.budgets_mib), memory: optional(it.size)? },
+            ),
+            Kind::NoGrowthLeaseId(id) => ToAgent::NoGrowth(id.parse()?),
             Kind::Ended(it) => ToAgent::Ended(it.lease_id.parse()?, from_reason(it.reason)),
         }))
     }
 }
 
 impl From<Vacated> for v1::Vacated {
-    fn from(Vacated { lease, reason, peaks }: Vacated) -> Self {
+    fn from(Vacated { lease, reason, peaks, exit, oom }: Vacated) -> Self {
         v1::Vacated {
             lease_id: lease.into(),
             reason: to_reason(reason),
-            peaks_mib: peaks.iter().map(|peak| peak.0).collect(),
+            peaks_mib: to_sizes(peaks),
+            exit: exit.map(Into::into),
+            out_of_memory: oom.map(Into::into),
         }
     }
 }
@@ -95,8 +123,13 @@ impl From<Vacated> for v1::Vacated {
 impl TryFrom<v1::Vacated> for Vacated {
     type Error = Invalid;
     fn try_from(vacated: v1::Vacated) -> Result<Self, Invalid> {
-        let peaks = vacated.peaks_mib.into_iter().map(Mib).collect();
-        Ok(Vacated { lease: vacated.lease_id.parse()?, reason: from_reason(vacated.reason), peaks })
+        Ok(Vacated {
+            lease: vacated.lease_id.parse()?,
+            reason: from_reason(vacated.reason),
+            peaks: from_sizes(vacated.peaks_mib),
+            exit: from_exit(vacated.exit),
+            oom: optional(vacated.out_of_memory)?,
+        })
     }
 }
 

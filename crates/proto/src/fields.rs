@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpulease_core::text::clean;
-use gpulease_core::{Invalid, WallTime};
+use gpulease_core::{Invalid, Mib, WallTime};
 use prost_types::Timestamp;
 
 const MAX_TEXT_BYTES: usize = 500;
@@ -15,6 +15,31 @@ pub(crate) fn malformed(cause: impl Into<String>) -> Invalid {
 /// Converts a field that must be set.
 pub fn required<W, T: TryFrom<W, Error = Invalid>>(field: Option<W>, name: &str) -> Result<T, Invalid> {
     field.ok_or_else(|| malformed(format!("`{name}` is required")))?.try_into()
+}
+
+pub fn optional<W, T: TryFrom<W, Error = Invalid>>(field: Option<W>) -> Result<Option<T>, Invalid> {
+    field.map(T::try_from).transpose()
+}
+
+pub(crate) fn to_sizes(sizes: Vec<Mib>) -> Vec<u64> {
+    sizes.into_iter().map(|size| size.0).collect()
+}
+
+pub(crate) fn from_sizes(sizes: Vec<u64>) -> Vec<Mib> {
+    sizes.into_iter().map(Mib).collect()
+}
+
+/// Pairs each of an enum's values with its number on the wire.
+pub(crate) struct Table<T: 'static, W: 'static>(pub &'static [(T, W)]);
+
+impl<T: Copy + PartialEq, W: Copy + Into<i32>> Table<T, W> {
+    pub fn to_wire(&self, value: T) -> i32 {
+        self.0.iter().find(|(own, _)| *own == value).map_or(0, |(_, wire)| (*wire).into())
+    }
+
+    pub fn read(&self, number: i32) -> Option<T> {
+        self.0.iter().find(|(_, wire)| (*wire).into() == number).map(|(own, _)| *own)
+    }
 }
 
 pub fn list<T, W: From<T>>(items: Vec<T>) -> Vec<W> {

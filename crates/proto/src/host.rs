@@ -1,10 +1,13 @@
 //! Conversions for `host.proto`.
 
-use gpulease_core::hold::{Closed, FromWrapper, Grant, HostInfo, MAX_LEFTOVERS, Open, Running, ToWrapper};
+use gpulease_core::hold::{Closed, Finish, FromWrapper, Grant, HostInfo, MAX_LEFTOVERS, Open, Running, ToWrapper};
 use gpulease_core::{Invalid, Mib, ProcessId, SimulatedCards, Simulation};
 
-use crate::fields::{from_duration, list, malformed, optional_text, required, text, to_duration, try_list};
-use crate::lease::{from_reason, to_reason};
+use crate::fields::{
+    from_duration, from_sizes, list, malformed, optional, optional_text, required, text, to_duration, to_sizes,
+    try_list,
+};
+use crate::lease::{from_exit, from_reason, to_reason};
 use crate::v1::{self, hold_request, hold_response};
 
 impl From<HostInfo> for v1::DescribeResponse {
@@ -66,9 +69,17 @@ impl From<FromWrapper> for v1::HoldRequest {
                 }),
             }),
             FromWrapper::Attach(process) => Kind::Attach(process.into()),
-            FromWrapper::Finish { reason, leftovers } => {
-                Kind::Finish(hold_request::Finish { reason: to_reason(reason), leftovers: list(leftovers) })
-            }
+            FromWrapper::Finish(finish) => Kind::Finish(hold_request::Finish {
+                reason: to_reason(finish.reason),
+                leftovers: list(finish.leftovers),
+                exit: finish.exit.map(Into::into),
+                out_of_memory: finish.oom.map(Into::into),
+                peaks_mib: to_sizes(finish.peaks),
+            }),
+            FromWrapper::Unguarded(why) => Kind::Unguarded(why.unwrap_or_default()),
+            FromWrapper::Count(count) => Kind::Count(count.into()),
+            FromWrapper::Grow(growth) => Kind::Grow(growth.into()),
+            FromWrapper::Limits(limits) => Kind::Limits(limits.into()),
         };
         v1::HoldRequest { kind: Some(kind) }
     }
@@ -91,9 +102,17 @@ impl v1::HoldRequest {
             Kind::Finish(finish) if finish.leftovers.len() > MAX_LEFTOVERS => {
                 return Err(malformed("too many leftovers"));
             }
-            Kind::Finish(finish) => {
-                FromWrapper::Finish { reason: from_reason(finish.reason), leftovers: try_list(finish.leftovers)? }
-            }
+            Kind::Finish(finish) => FromWrapper::Finish(Box::new(Finish {
+                reason: from_reason(finish.reason),
+                leftovers: try_list(finish.leftovers)?,
+                exit: from_exit(finish.exit),
+                oom: optional(finish.out_of_memory)?,
+                peaks: from_sizes(finish.peaks_mib),
+            })),
+            Kind::Unguarded(why) => FromWrapper::Unguarded(optional_text(&why)),
+            Kind::Count(count) => FromWrapper::Count(count.into()),
+            Kind::Grow(growth) => FromWrapper::Grow(growth.into()),
+            Kind::Limits(limits) => FromWrapper::Limits(limits.into()),
         }))
     }
 }
@@ -117,10 +136,16 @@ impl From<ToWrapper> for v1::HoldResponse {
             ToWrapper::Refused(refusal) => Kind::Refused(refusal.into()),
             ToWrapper::Granted(grant) => Kind::Granted(hold_response::Granted {
                 devices: list(grant.seats),
+                totals_mib: to_sizes(grant.totals),
+                size: Some(grant.memory.into()),
                 cuda_indices: grant.cuda_indices,
                 host_gpus: grant.host_gpus,
                 simulation: grant.simulation.map(Into::into),
             }),
+            ToWrapper::Measured(measured) => Kind::Measured(measured.into()),
+            ToWrapper::Budget(budget) => Kind::Budget(budget.into()),
+            ToWrapper::NoGrowth => Kind::NoGrowth(hold_response::NoGrowth {}),
+            ToWrapper::Overuse(overuse) => Kind::Overuse(overuse.into()),
             ToWrapper::Attached => Kind::Attached(hold_response::Attached {}),
             ToWrapper::Stop(reason) => Kind::Stop(to_reason(reason)),
             ToWrapper::Closed(closed) => Kind::Closed(hold_response::Closed {
@@ -144,10 +169,16 @@ impl v1::HoldResponse {
             Kind::Granted(grant) if grant.devices.is_empty() => return Err(malformed("the grant has no device")),
             Kind::Granted(grant) => ToWrapper::Granted(Grant {
                 seats: try_list(grant.devices)?,
+                totals: from_sizes(grant.totals_mib),
+                memory: required(grant.size, "size")?,
                 cuda_indices: grant.cuda_indices,
                 host_gpus: grant.host_gpus,
                 simulation: grant.simulation.map(TryInto::try_into).transpose()?,
             }),
+            Kind::Measured(measured) => ToWrapper::Measured(measured.try_into()?),
+            Kind::Budget(budget) => ToWrapper::Budget(budget.try_into()?),
+            Kind::NoGrowth(_) => ToWrapper::NoGrowth,
+            Kind::Overuse(overuse) => ToWrapper::Overuse(overuse.into()),
             Kind::Attached(_) => ToWrapper::Attached,
             Kind::Stop(reason) => ToWrapper::Stop(from_reason(reason)),
             Kind::Closed(closed) => ToWrapper::Closed(Closed {

@@ -1,14 +1,61 @@
 //! Conversions for `lease.proto`.
 
 use gpulease_core::{
-    DeviceSelector, EndReason, Invalid, Lease, LeaseState, Memory, Mib, Obstacle, Outlook, Refusal, Request, Seat,
-    Ticket, User, Wait,
+    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Obstacle, Outlook, Refusal, Request,
+    Seat, Ticket, User, Wait,
 };
 
 use crate::fields::{
-    from_duration, from_timestamp, list, malformed, required, text, to_duration, to_timestamp, try_list,
+    Table, from_duration, from_timestamp, list, malformed, optional, optional_text, required, text, to_duration,
+    to_timestamp, try_list,
 };
-use crate::v1::{self, explain_response, refusal, request};
+use crate::v1::{self, exit, explain_response, refusal, request, size};
+
+impl From<Memory> for v1::Size {
+    fn from(memory: Memory) -> Self {
+        let memory = match memory {
+            Memory::Mib(size) => size::Memory::MemMib(size.0),
+            Memory::Share(share) => size::Memory::MemBasisPoints(share),
+            Memory::All => size::Memory::MemAll(true),
+        };
+        v1::Size { memory: Some(memory) }
+    }
+}
+
+impl TryFrom<v1::Size> for Memory {
+    type Error = Invalid;
+
+    fn try_from(size: v1::Size) -> Result<Self, Invalid> {
+        let memory = match size.memory {
+            Some(size::Memory::MemMib(mib)) => Memory::Mib(Mib(mib)),
+            Some(size::Memory::MemBasisPoints(share)) => Memory::Share(share),
+            Some(size::Memory::MemAll(true)) => Memory::All,
+            Some(size::Memory::MemAll(false)) | None => return Err(no_size()),
+        };
+        Ok(Request::new(memory).validated()?.memory)
+    }
+}
+
+fn no_size() -> Invalid {
+    Invalid::new("the request has no size", "set mem_mib, mem_basis_points or mem_all")
+}
+
+impl From<Exit> for v1::Exit {
+    fn from(exit: Exit) -> Self {
+        let status = match exit {
+            Exit::Code(code) => exit::Status::Code(code),
+            Exit::Signal(signal) => exit::Status::Signal(signal),
+        };
+        v1::Exit { status: Some(status) }
+    }
+}
+
+pub(crate) fn from_exit(exit: Option<v1::Exit>) -> Option<Exit> {
+    exit?.status.map(|status| match status {
+        exit::Status::Code(code) => Exit::Code(code),
+        exit::Status::Signal(signal) => Exit::Signal(signal),
+    })
+}
 
 impl From<Request> for v1::Request {
     fn from(request: Request) -> Self {
@@ -19,6 +66,8 @@ impl From<Request> for v1::Request {
                 Memory::Share(share) => request::Memory::MemBasisPoints(share),
                 Memory::All => request::Memory::MemAll(true),
             }),
+            mem_auto: request.auto,
+            max_mem_mib: request.max_memory.unwrap_or_default().0,
             gpus: request.gpus,
             gpu_ids: ids(request.gpu_ids),
             visible: request.visible.map(|visible| v1::VisibleDevices { ids: ids(visible) }),
@@ -40,13 +89,14 @@ impl TryFrom<v1::Request> for Request {
             Some(request::Memory::MemMib(mib)) => Memory::Mib(Mib(mib)),
             Some(request::Memory::MemBasisPoints(share)) => Memory::Share(share),
             Some(request::Memory::MemAll(true)) => Memory::All,
-            Some(request::Memory::MemAll(false)) | None => {
-                return Err(Invalid::new("the request has no size", "set mem_mib, mem_basis_points or mem_all"));
-            }
+            None if request.mem_auto => Memory::All,
+            Some(request::Memory::MemAll(false)) | None => return Err(no_size()),
         };
         let parent = Some(request.parent_lease_id).filter(|id| !id.is_empty());
         Request {
             memory,
+            auto: request.mem_auto,
+            max_memory: Some(Mib(request.max_mem_mib)).filter(|size| *size > Mib::ZERO),
             gpus: request.gpus.max(1),
             gpu_ids: selectors(request.gpu_ids)?,
             visible: request.visible.map(|visible| selectors(visible.ids)).transpose()?,
@@ -82,6 +132,10 @@ impl From<Lease> for v1::Lease {
             started_at: lease.started_at.map(to_timestamp),
             ended_at: lease.ended_at.map(to_timestamp),
             end_reason: lease.end_reason.map_or(0, to_reason),
+            unguarded: lease.unguarded.unwrap_or_default(),
+            suspended: lease.suspended,
+            exit: lease.exit.map(Into::into),
+            out_of_memory: lease.oom.map(Into::into),
         }
     }
 }
@@ -111,6 +165,10 @@ impl TryFrom<v1::Lease> for Lease {
             started_at: lease.started_at.map(from_timestamp),
             ended_at: lease.ended_at.map(from_timestamp),
             end_reason: (state >= LeaseState::Ending).then(|| from_reason(lease.end_reason)),
+            unguarded: optional_text(&lease.unguarded),
+            suspended: lease.suspended,
+            exit: from_exit(lease.exit),
+            oom: optional(lease.out_of_memory)?,
         }
         .validated()
     }
@@ -137,7 +195,7 @@ impl TryFrom<v1::LeaseDevice> for Seat {
     }
 }
 
-const REASONS: &[(EndReason, v1::EndReason)] = &[
+const REASONS: Table<EndReason, v1::EndReason> = Table(&[
     (EndReason::Exited, v1::EndReason::Exited),
     (EndReason::Released, v1::EndReason::Released),
     (EndReason::TimeLimit, v1::EndReason::TimeLimit),
@@ -145,15 +203,16 @@ const REASONS: &[(EndReason, v1::EndReason)] = &[
     (EndReason::Refused, v1::EndReason::Refused),
     (EndReason::Lost, v1::EndReason::Lost),
     (EndReason::Failed, v1::EndReason::Failed),
-];
+    (EndReason::Overrun, v1::EndReason::Overrun),
+]);
 
 pub(crate) fn to_reason(reason: EndReason) -> i32 {
-    REASONS.iter().find(|(own, _)| *own == reason).map_or(0, |(_, wire)| (*wire).into())
+    REASONS.to_wire(reason)
 }
 
 /// A reason from a later version reads as `Lost`: the lease ended, and this build cannot say how.
 pub(crate) fn from_reason(reason: i32) -> EndReason {
-    REASONS.iter().find(|(_, wire)| i32::from(*wire) == reason).map_or(EndReason::Lost, |(own, _)| *own)
+    REASONS.read(reason).unwrap_or(EndReason::Lost)
 }
 
 impl From<Wait> for v1::Wait {
@@ -164,7 +223,13 @@ impl From<Wait> for v1::Wait {
             Obstacle::Unavailable => v1::Obstacle::Unavailable,
         };
         let starts_now_mib = wait.starts_now.map(|size| size.0);
-        v1::Wait { place: wait.place, obstacle: obstacle.into(), closest: list(wait.closest), starts_now_mib }
+        v1::Wait {
+            place: wait.place,
+            size: Some(wait.memory.into()),
+            obstacle: obstacle.into(),
+            closest: list(wait.closest),
+            starts_now_mib,
+        }
     }
 }
 
@@ -178,6 +243,7 @@ impl TryFrom<v1::Wait> for Wait {
         };
         Ok(Wait {
             place: wait.place,
+            memory: required(wait.size, "size")?,
             obstacle,
             closest: try_list(wait.closest)?,
             starts_now: wait.starts_now_mib.map(Mib),
@@ -228,7 +294,7 @@ impl From<Outlook> for v1::ExplainResponse {
             Outlook::Waits(wait) => explain_response::Outlook::Waits(wait.into()),
             Outlook::Never(refusal) => explain_response::Outlook::Never(refusal.into()),
         };
-        v1::ExplainResponse { outlook: Some(outlook) }
+        v1::ExplainResponse { outlook: Some(outlook), lease: None }
     }
 }
 

@@ -5,20 +5,17 @@
 
 mod agent;
 mod cluster;
+mod error;
 mod fields;
+mod guard;
 mod host;
 mod lease;
+mod oom;
 
 #[allow(clippy::large_enum_variant)]
 pub mod v1 {
     tonic::include_proto!("gpulease.v1");
 }
 
-pub use fields::{list, required, try_list};
-
-use gpulease_core::Invalid;
-
-/// The status with which a malformed request is refused.
-pub fn invalid_argument(invalid: Invalid) -> tonic::Status {
-    tonic::Status::invalid_argument(format!("{}; {}", invalid.cause, invalid.hint))
-}
+pub use error::{denial_of, denied};
+pub use fields::{list, optional, required, try_list};

@@ -1,11 +1,12 @@
 //! Reports to the coordinator, and the admissions and endings that go with each.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use gpulease_core::accounting::{Account, Claim};
+use gpulease_core::accounting::Account;
 use gpulease_core::hold::{Grant, ToWrapper};
 use gpulease_core::link::{FromAgent, Report, Vacated};
-use gpulease_core::{Lease, LeaseId, LeaseState, READING_MAX_AGE, Reading, Seat, Tenancy, Tick};
+use gpulease_core::{Lease, LeaseId, LeaseState, READING_MAX_AGE, Reading, Tenancy, Tick};
 
 use super::{Action, Core, Journal, Link, Phase};
 
@@ -20,14 +21,13 @@ impl<J: Journal> Core<J> {
         let declined = self.decide_offers(now);
         let mut vacated = Vec::new();
         let mut blind = self.readings.is_hung(now);
-        for (id, stay) in &mut self.stays {
+        for stay in self.stays.values_mut() {
             if let Phase::Closing(reason, fresh) = stay.phase
                 && self.readings.settled(fresh, now)
             {
                 // A reading from before the ending must not be taken for one from after it (rule 5).
                 blind |= !self.readings.has(fresh);
-                let peaks = stay.tenancy.lease.seats.iter().map(|seat| seat.peak).collect();
-                vacated.push(Vacated { lease: *id, reason, peaks });
+                vacated.push(Vacated::of(&stay.tenancy.lease, reason));
                 stay.phase = Phase::Closed(reason);
             }
         }
@@ -42,7 +42,7 @@ impl<J: Journal> Core<J> {
     }
 
     /// The latest reading, with every card out of service while the agent's own books are in doubt.
-    fn reading(&self, now: Tick) -> Option<Reading> {
+    pub(super) fn reading(&self, now: Tick) -> Option<Reading> {
         let unknown = self.doubts.iter().find(|(id, _)| !self.stays.contains_key(id));
         let doubt = unknown.map(|(id, doubt)| match doubt.seen {
             Some(pid) => format!("the record of lease {id} is damaged, so its budget is unknown until PID {pid} exits"),
@@ -57,10 +57,10 @@ impl<J: Journal> Core<J> {
     /// Checks each offer against a reading taken since it came, one at a time (rule 1). Returns those declined.
     fn decide_offers(&mut self, now: Tick) -> Vec<LeaseId> {
         let hung = self.readings.is_hung(now);
-        let mut offers: Vec<(Tick, LeaseId, Vec<Seat>)> = (self.stays.iter())
+        let mut offers: Vec<(Tick, LeaseId, Lease)> = (self.stays.iter())
             .filter_map(|(id, stay)| match &stay.phase {
-                Phase::Admitting(seats, fresh) if hung || self.readings.has(*fresh) => {
-                    Some((stay.tenancy.arrived, *id, seats.clone()))
+                Phase::Admitting(offer, fresh) if hung || self.readings.has(*fresh) => {
+                    Some((stay.tenancy.arrived, *id, Lease::clone(offer)))
                 }
                 _ => None,
             })
@@ -69,17 +69,15 @@ impl<J: Journal> Core<J> {
             return Vec::new();
         }
         offers.sort_by_key(|(arrived, id, _)| (*arrived, *id));
-        let reading = self.reading(now).filter(|reading| !hung && reading.age <= READING_MAX_AGE);
+        let reading = self.reading(now).filter(|reading| !hung && reading.age <= READING_MAX_AGE).map(Arc::new);
         let mut declined = Vec::new();
-        for (_, id, seats) in offers {
-            let waiting = &self.stays[&id].tenancy;
-            let admitted = Tenancy {
-                lease: Lease { state: LeaseState::Granted, seats, ..waiting.lease.clone() },
-                ..waiting.clone()
-            };
+        for (_, id, offer) in offers {
+            let mut admitted = self.stays[&id].tenancy.clone();
+            admitted.lease = Lease { state: LeaseState::Granted, seats: offer.seats, ..admitted.lease };
+            admitted.lease.ticket.request.memory = offer.ticket.request.memory;
             match reading.as_ref().filter(|reading| self.fits(&admitted.lease, reading) && self.record(&admitted, now))
             {
-                Some(reading) => self.admit(admitted, reading),
+                Some(reading) => self.admit(admitted, reading, now),
                 None => {
                     self.stays.entry(id).and_modify(|stay| stay.phase = Phase::Queued);
                     declined.push(id);
@@ -91,13 +89,7 @@ impl<J: Journal> Core<J> {
 
     fn fits(&self, lease: &Lease, reading: &Reading) -> bool {
         lease.seats.iter().all(|seat| {
-            let held = self.stays.values().filter(|stay| stay.is_held()).map(|stay| &stay.tenancy.lease);
-            let claims: Vec<Claim> = held
-                .flat_map(|lease| {
-                    lease.seats.iter().filter(|other| other.uuid == seat.uuid).map(|it| lease.ticket.claim(it))
-                })
-                .collect();
-            let claim = lease.ticket.claim(seat);
+            let (claim, claims) = (lease.ticket.claim(seat), self.claims_on(&seat.uuid));
             reading.device(&seat.uuid).is_some_and(|card| Account::new(card, &claims).admits(claim.budget, claim.whole))
         })
     }
@@ -109,17 +101,21 @@ impl<J: Journal> Core<J> {
         false
     }
 
-    fn admit(&mut self, tenancy: Tenancy, reading: &Reading) {
+    fn admit(&mut self, tenancy: Tenancy, reading: &Arc<Reading>, now: Tick) {
         let (id, seats) = (tenancy.lease.id(), tenancy.lease.seats.clone());
         let cuda_indices =
             seats.iter().map(|seat| reading.device(&seat.uuid)?.device.cuda_index).collect::<Option<_>>();
         let grant = Grant {
+            totals: seats.iter().filter_map(|seat| Some(reading.device(&seat.uuid)?.device.total)).collect(),
+            memory: tenancy.lease.ticket.request.memory,
             seats,
             cuda_indices: cuda_indices.unwrap_or_default(),
             host_gpus: reading.devices.len() as u32,
             simulation: self.simulation.clone(),
         };
-        self.stays.entry(id).and_modify(|stay| (stay.tenancy, stay.phase) = (tenancy, Phase::Held));
+        self.stays.entry(id).and_modify(|stay| {
+            (stay.tenancy, stay.phase, stay.admitted_on) = (tenancy, Phase::Held, Some((now, reading.clone())))
+        });
         self.publish(id);
         self.actions.push(Action::Tell(id, ToWrapper::Granted(grant)));
     }

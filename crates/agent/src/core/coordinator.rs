@@ -44,6 +44,8 @@ impl<J: Journal> Core<J> {
                     self.actions.push(Action::Tell(id, ToWrapper::Waiting(wait)));
                 }
             }
+            ToAgent::Resize(id, resize) => self.on_resize(id, resize, now.tick),
+            ToAgent::NoGrowth(id) => self.deny_growth(id),
             ToAgent::Refused(id, refusal) => self.dismiss(id, |_| ToWrapper::Refused(refusal)),
             ToAgent::Ended(id, reason) => self.dismiss(id, |stay| stay.closed(reason)),
         }
@@ -66,7 +68,7 @@ impl<J: Journal> Core<J> {
             (Phase::Closing(..) | Phase::Closed(_), _) | (Phase::Held, None) => {}
             (Phase::Held, Some(reason)) => self.stop(id, reason, now),
             (_, Some(reason)) => self.close(id, reason, now),
-            (_, None) => stay.phase = Phase::Admitting(lease.seats, self.readings.fresh(now)),
+            (_, None) => stay.phase = Phase::Admitting(Box::new(lease), self.readings.fresh(now)),
         }
     }
 

@@ -3,24 +3,35 @@
 //! The rule numbers in these files are those of `docs/architecture.md`.
 
 mod admission;
+mod adoption;
 mod coordinator;
+mod counts;
 mod processes;
 mod readings;
+mod resizing;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 mod wrappers;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use gpulease_core::hold::{Closed, ToWrapper};
+use gpulease_core::accounting::Claim;
+use gpulease_core::hold::{Closed, Growth, ToWrapper};
 use gpulease_core::link::{FromAgent, Hello};
-use gpulease_core::{EndReason, LeaseId, NodeName, Now, ProcessId, Reading, Seat, Simulation, Tenancy, Tick};
+use gpulease_core::{
+    Denial, DeviceUuid, EndReason, Lease, LeaseId, NodeName, Now, ProcessId, Reading, Simulation, Tenancy, Tick,
+};
 use gpulease_host::membership::Roster;
 use gpulease_host::process::Signal;
 
 pub use wrappers::Taken;
 
+use counts::Counting;
 use readings::{Fresh, Readings};
+use resizing::Resizing;
+use watchdog::Episode;
 
 /// Where the agent writes down its leases before it acts on them (rule 3).
 pub trait Journal {
@@ -45,6 +56,7 @@ pub enum Action {
     },
     /// Answers the oldest [`Core::on_refresh`].
     Refreshed,
+    Adopted(LeaseId, Result<Box<Lease>, Denial>),
 }
 
 /// A reading, with the processes behind each lease's use.
@@ -52,6 +64,8 @@ pub enum Action {
 pub struct Observation {
     pub reading: Reading,
     pub holders: Vec<(LeaseId, ProcessId)>,
+    /// The children of each wrapper, if they were looked at this time.
+    pub wards: Option<Vec<(LeaseId, ProcessId)>>,
 }
 
 /// After any number of `on_…` events, call [`Core::advance`] and carry out its actions in order. Call it again by the
@@ -59,6 +73,8 @@ pub struct Observation {
 pub struct Core<J> {
     node: NodeName,
     simulation: Option<Simulation>,
+    /// The only user whose jobs this agent may stop, if it is not free to stop anyone's.
+    confined_to: Option<u32>,
     journal: J,
     stays: BTreeMap<LeaseId, Stay>,
     /// Leases whose records were damaged.
@@ -94,6 +110,14 @@ struct Stay {
     /// The last time that it may have held GPU memory.
     last_held: Tick,
     stop: Option<Stop>,
+    /// When it was admitted, and on what reading. Unknown after a restart.
+    admitted_on: Option<(Tick, Arc<Reading>)>,
+    counting: Counting,
+    episode: Episode,
+    growth: Option<(Growth, Fresh)>,
+    resizing: Option<Resizing>,
+    /// How many budgets its wrapper has been sent on the present stream.
+    revision: u64,
 }
 
 #[derive(Debug)]
@@ -101,7 +125,9 @@ enum Phase {
     /// It is submitted once there is a fresh reading.
     Unsent(Fresh),
     Queued,
-    Admitting(Vec<Seat>, Fresh),
+    Admitting(Box<Lease>, Fresh),
+    /// Its process runs, and the reading will show where.
+    Adopting(Fresh),
     /// Admitted and not freed, started or not.
     Held,
     /// It has no process and takes none. The coordinator hears so with the next reading.
@@ -136,6 +162,12 @@ impl Stay {
             next_census: None,
             last_held: now,
             stop: None,
+            admitted_on: None,
+            counting: Counting::default(),
+            episode: Episode::default(),
+            growth: None,
+            resizing: None,
+            revision: 0,
         }
     }
 
@@ -149,9 +181,10 @@ impl Stay {
 }
 
 impl<J: Journal> Core<J> {
-    pub fn new(node: NodeName, simulation: Option<Simulation>, journal: J) -> Core<J> {
+    pub fn new(node: NodeName, simulation: Option<Simulation>, confined_to: Option<u32>, journal: J) -> Core<J> {
         Core {
             node,
+            confined_to,
             simulation,
             journal,
             stays: BTreeMap::new(),
@@ -168,11 +201,15 @@ impl<J: Journal> Core<J> {
     /// Does all that has become due.
     pub fn advance(&mut self, now: Now) -> (Vec<Action>, Tick) {
         self.journal_fault.take_if(|(_, until)| now.tick >= *until);
+        self.conclude_reading(now.tick);
         self.report(now.tick);
+        self.decide_adoptions(now);
+        self.withdraw_unclaimed(now.tick);
+        let resizes_due = self.advance_resizes(now.tick);
         self.release_the_patient(now.tick);
         let processes_due = self.follow_processes(now.tick);
         let reading_due = self.keep_reading(now.tick);
-        (std::mem::take(&mut self.actions), processes_due.map_or(reading_due, |due| due.min(reading_due)))
+        (std::mem::take(&mut self.actions), processes_due.into_iter().chain(resizes_due).fold(reading_due, Tick::min))
     }
 
     /// No lease is held or awaited.
@@ -182,7 +219,8 @@ impl<J: Journal> Core<J> {
 
     /// The processes of every admitted lease.
     pub fn roster(&self) -> Roster {
-        Roster::new(self.stays.values().filter(|stay| stay.is_held()).map(|stay| &stay.tenancy))
+        let counted = self.stays.values().filter(|stay| matches!(stay.phase, Phase::Held | Phase::Adopting(_)));
+        Roster::new(counted.map(|stay| &stay.tenancy))
     }
 
     /// Records a change that the lease does not depend on. If that fails, the older record still charges it.
@@ -197,6 +235,13 @@ impl<J: Journal> Core<J> {
         if let Some(stay) = self.stays.get(&id).filter(|_| self.link != Link::Down) {
             self.actions.push(Action::Send(FromAgent::Lease(Box::new(stay.tenancy.lease.clone()))));
         }
+    }
+
+    /// The promises on a card: every lease that is admitted and not freed, started or not.
+    fn claims_on(&self, card: &DeviceUuid) -> Vec<Claim> {
+        let held = self.stays.values().filter(|stay| stay.is_held()).map(|stay| &stay.tenancy.lease);
+        held.filter_map(|lease| lease.seats.iter().find(|seat| seat.uuid == *card).map(|seat| lease.ticket.claim(seat)))
+            .collect()
     }
 
     /// From here on the lease takes no process (rule 4).

@@ -8,7 +8,7 @@ use gpulease_core::{EndReason, LeaseId, LeaseState, Mib, Now, ProcessId, Tick};
 use gpulease_host::membership::Member;
 use gpulease_host::process::Signal;
 
-use super::{Action, Core, Doubt, Journal, Observation, Stay, Stop};
+use super::{Action, Core, Doubt, Journal, Observation, Phase, Stay, Stop};
 
 /// A job with no wrapper is looked at this often, to learn of processes before their parents exit.
 const CENSUS_EVERY: Duration = Duration::from_secs(5);
@@ -26,7 +26,11 @@ impl Stay {
     }
 
     fn parting_reason(&self) -> EndReason {
-        let silent = if self.tenancy.lease.started_at.is_some() { EndReason::Lost } else { EndReason::Cancelled };
+        let silent = match self.tenancy.lease.started_at {
+            Some(_) if self.tenancy.adopted => EndReason::Exited,
+            Some(_) => EndReason::Lost,
+            None => EndReason::Cancelled,
+        };
         self.outcome.unwrap_or(silent)
     }
 }
@@ -39,7 +43,8 @@ impl<J: Journal> Core<J> {
 
     /// One process for each lease with no connected wrapper. The lease cannot be empty before that one has exited.
     pub fn watched(&self) -> impl Iterator<Item = (LeaseId, ProcessId)> {
-        let unconnected = self.stays.iter().filter(|(_, stay)| !stay.connected);
+        let unconnected =
+            self.stays.iter().filter(|(_, stay)| !stay.connected && !matches!(stay.phase, Phase::Adopting(_)));
         unconnected.filter_map(|(id, stay)| Some((*id, stay.tenancy.processes().next()?)))
     }
 
@@ -171,18 +176,23 @@ impl<J: Journal> Core<J> {
     }
 
     /// Notes each lease's use and GPU processes, and ends those that have lingered long enough.
-    pub(super) fn measure(&mut self, Observation { reading, holders }: &Observation, began_at: Tick, now: Tick) {
+    pub(super) fn measure(&mut self, Observation { reading, holders, wards }: &Observation, began_at: Tick, now: Tick) {
         let mut spent = Vec::new();
         for (id, stay) in self.stays.iter_mut().filter(|(_, stay)| stay.is_held()) {
             let (peak, known) = (stay.tenancy.lease.peak(), stay.tenancy.others.clone());
-            let own = holders.iter().filter(|(lease, process)| lease == id && Some(*process) != stay.tenancy.command);
-            let own: Vec<ProcessId> = own.map(|(_, process)| *process).collect();
-            if stay.is_unattended() {
-                stay.tenancy.others.extend(own.iter().filter(|process| !known.contains(process)));
-            } else {
-                // They are remembered in case the wrapper is killed, and with it the line of descent.
-                stay.tenancy.others = own;
-            }
+            let own = holders
+                .iter()
+                .chain(wards.iter().flatten())
+                .filter(|(lease, process)| lease == id && Some(*process) != stay.tenancy.command);
+            let mut own: Vec<ProcessId> = own.map(|(_, process)| *process).collect();
+            // They are remembered in case the wrapper is killed, and with it the line of descent. A wrapper that has
+            // just been killed has no wards, and then none is forgotten.
+            let relisted =
+                stay.connected && stay.outcome.is_none() && wards.iter().flatten().any(|(lease, _)| lease == id);
+            own.extend(known.iter().filter(|_| !relisted));
+            own.sort();
+            own.dedup();
+            stay.tenancy.others = own;
             let mut may_hold = holders.iter().any(|(lease, _)| lease == id);
             for seat in &mut stay.tenancy.lease.seats {
                 let card = reading.device(&seat.uuid).filter(|card| card.fault.is_none());

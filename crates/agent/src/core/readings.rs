@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulease_core::{Now, READING_MAX_AGE, Reading, Tick};
+use gpulease_core::{LeaseId, Now, READING_MAX_AGE, Reading, Tick};
 
 use super::{Action, Core, Journal, Link, Observation, Phase};
 
@@ -11,6 +11,8 @@ const READ_EVERY: Duration = Duration::from_secs(1);
 const HURRIED: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 /// Nothing but a grant waits longer than this for the driver.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+const COUNT_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A wish for a reading that begins after the wish was made. All that wait together share one.
 #[derive(Debug, Clone, Copy)]
@@ -27,6 +29,9 @@ pub(super) struct Readings {
     /// When the reading in progress began, or else the latest.
     began_at: Tick,
     latest: Option<(Reading, Tick)>,
+    /// A reading that waits for these leases' counts, until this time.
+    pending: Option<(Observation, Vec<LeaseId>, Tick)>,
+    repeated: bool,
     /// The latest reading has not been reported.
     pub unsent: bool,
     pub reported_at: Tick,
@@ -71,10 +76,33 @@ impl Readings {
 
 impl<J: Journal> Core<J> {
     pub fn on_observation(&mut self, observation: Observation, now: Now) {
-        self.measure(&observation, self.readings.began_at, now.tick);
+        let awaited = self.tell_measurements(&observation.reading, now.tick);
+        self.readings.pending = Some((observation, awaited, now.tick + COUNT_PATIENCE));
+    }
+
+    /// Takes the reading that has come, once the guards' counts have.
+    pub(super) fn conclude_reading(&mut self, now: Tick) {
+        let Some((_, awaited, until)) = &self.readings.pending else { return };
+        if now < *until && self.awaits_counts(awaited) {
+            return;
+        }
+        let Some((mut observation, awaited, _)) = self.readings.pending.take() else { return };
+        // What was allocated just before the reading would count twice. One more reading mends that.
+        if self.credit_counts(&awaited, &mut observation.reading)
+            && !std::mem::replace(&mut self.readings.repeated, true)
+        {
+            return self.read();
+        }
+        self.measure(&observation, self.readings.began_at, now);
+        self.watch_budgets(&observation.reading, now);
         let readings = &mut self.readings;
-        (readings.finished, readings.unsent) = (readings.begun, true);
+        (readings.finished, readings.unsent, readings.repeated) = (readings.begun, true, false);
         readings.latest = Some((observation.reading, readings.began_at));
+    }
+
+    fn read(&mut self) {
+        self.stays.values_mut().for_each(|stay| stay.counting.reading_begins());
+        self.actions.push(Action::Read(self.roster()));
     }
 
     /// Someone is about to ask the coordinator about this host, and wants the answer current.
@@ -108,7 +136,7 @@ impl<J: Journal> Core<J> {
             && (readings.begun == 0 || readings.wanted > readings.begun || now >= due)
         {
             (readings.begun, readings.began_at) = (readings.begun + 1, now);
-            self.actions.push(Action::Read(self.roster()));
+            self.read();
         }
         let unsent = self.stays.values().any(|stay| matches!(stay.phase, Phase::Unsent(_)));
         let someone_waits = self.readings.begun > self.readings.finished || unsent || !self.refreshes.is_empty();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use gpulease_core::hold::Open;
+use gpulease_core::hold::{Finish, Open};
 use gpulease_core::link::{Report, ToAgent};
 use gpulease_core::*;
 
@@ -40,7 +40,7 @@ impl Host {
         let device =
             Device { uuid, index: 0, cuda_index: Some(0), model: "".into(), total: Mib::gib(24), reserved: Mib(0) };
         let mut host = Host {
-            core: Core::new("a".parse().unwrap(), None, Disk(disk_full.clone())),
+            core: Core::new("a".parse().unwrap(), None, None, Disk(disk_full.clone())),
             now: Now::default() + Duration::from_secs(100),
             disk_full,
             card: DeviceReading::idle(device),
@@ -75,7 +75,7 @@ impl Host {
     fn finish_reading(&mut self) {
         assert!(std::mem::take(&mut self.reading), "no reading was asked for");
         let reading = Reading { devices: vec![self.card.clone()], ..Reading::default() };
-        self.core.on_observation(Observation { reading, holders: Vec::new() }, self.now);
+        self.core.on_observation(Observation { reading, ..Observation::default() }, self.now);
         self.advance();
     }
 
@@ -168,7 +168,7 @@ fn a_lease_that_is_closing_takes_no_process() {
 fn an_offer_that_crosses_a_cancellation_is_dropped() {
     let mut host = Host::new();
     let id = host.open(1, 1).unwrap();
-    host.core.on_finish(id, EndReason::Cancelled, None, host.now);
+    host.core.on_finish(id, Finish::plain(EndReason::Cancelled), None, host.now);
     host.hear(id, LeaseState::Offered, None);
     host.advance();
     host.finish_reading();
@@ -181,7 +181,7 @@ fn an_offer_that_crosses_a_cancellation_is_dropped() {
 fn an_ending_never_travels_with_a_reading_from_before_it() {
     let mut host = Host::new();
     let id = host.admit(1);
-    host.core.on_finish(id, EndReason::Exited, None, host.now);
+    host.core.on_finish(id, Finish::plain(EndReason::Exited), None, host.now);
     host.advance();
     assert_eq!(host.reports, []);
     host.pass(1000);
@@ -192,7 +192,7 @@ fn an_ending_never_travels_with_a_reading_from_before_it() {
 fn an_ending_is_repeated_until_it_is_confirmed() {
     let mut host = Host::new();
     let id = host.admit(1);
-    host.core.on_finish(id, EndReason::Exited, None, host.now);
+    host.core.on_finish(id, Finish::plain(EndReason::Exited), None, host.now);
     host.advance();
     host.finish_reading();
     host.core.on_link_down(host.now);

@@ -1,9 +1,13 @@
 //! What the agent does about what wrappers say.
 
-use gpulease_core::hold::{Closed, Open, Running, ToWrapper};
-use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, ProcessId, Tenancy, Ticket, User, WallTime};
+use std::time::Duration;
 
-use super::{Action, Core, Journal, Phase, Stay, Stop};
+use gpulease_core::hold::{Closed, Finish, Open, Running, ToWrapper};
+use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, ProcessId, Tenancy, Tick, Ticket, User, WallTime};
+
+use super::{Action, Core, Counting, Journal, Phase, Stay, Stop};
+
+const CLAIM_WITHIN: Duration = Duration::from_secs(3);
 
 /// The lease id is another process's.
 #[derive(Debug, PartialEq, Eq)]
@@ -12,7 +16,7 @@ pub struct Taken;
 impl<J: Journal> Core<J> {
     /// A wrapper has connected, for the first time or again. Its processes have been checked to be its own.
     pub fn on_open(&mut self, open: Open, owner: User, wrapper: ProcessId, now: Now) -> Result<(), Taken> {
-        let id = open.lease;
+        let (id, memory) = (open.lease, open.request.memory);
         let stay = self.stays.entry(id).or_insert_with(|| {
             let ticket = Ticket {
                 id,
@@ -27,6 +31,10 @@ impl<J: Journal> Core<J> {
             return Err(Taken);
         }
         (stay.tenancy.wrapper, stay.connected, stay.unverified, stay.next_census) = (Some(wrapper), true, false, None);
+        (stay.counting, stay.revision) = (Counting::default(), 0);
+        if open.running.is_some() {
+            stay.tenancy.lease.ticket.request.memory = memory;
+        }
         self.doubts.remove(&id);
         match (open.running, &stay.phase, stay.tenancy.lease.end_reason) {
             (Some(running), ..) => self.resume(id, running, now),
@@ -51,6 +59,8 @@ impl<J: Journal> Core<J> {
     fn resume(&mut self, id: LeaseId, running: Running, now: Now) {
         let Some(stay) = self.stays.get_mut(&id) else { return };
         let tenancy = &mut stay.tenancy;
+        // The guard enforces the wrapper's budgets, whatever a resize that was cut short left here.
+        tenancy.lease.set_budgets(running.seats.iter().map(|seat| seat.budget));
         if tenancy.command != Some(running.command) {
             let started_at = Some(WallTime(now.wall.0.saturating_sub(running.elapsed.as_millis() as u64)));
             let state = tenancy.lease.state.max(LeaseState::Running);
@@ -84,10 +94,51 @@ impl<J: Journal> Core<J> {
         }
     }
 
+    /// The wrapper is heard from. Says whether it had been taken for suspended.
+    pub fn on_wake(&mut self, id: LeaseId) -> bool {
+        let woken = self.stays.get_mut(&id).is_some_and(|stay| std::mem::take(&mut stay.tenancy.lease.suspended));
+        if woken {
+            self.publish(id);
+        }
+        woken
+    }
+
+    /// Takes back each grant that its wrapper has left lying, so that a suspended waiter holds up nobody.
+    pub(super) fn withdraw_unclaimed(&mut self, now: Tick) {
+        let unclaimed = self.stays.iter_mut().filter(|(_, stay)| {
+            let late = stay.admitted_on.as_ref().is_some_and(|(at, _)| now.since(*at) >= CLAIM_WITHIN);
+            late && stay.is_held() && stay.tenancy.lease.state == LeaseState::Granted && stay.tenancy.wrapper.is_some()
+        });
+        let withdraw = |(id, stay): (&LeaseId, &mut Stay)| {
+            stay.tenancy.lease = Lease { suspended: true, ..Lease::waiting(stay.tenancy.lease.ticket.clone()) };
+            stay.phase = Phase::Queued;
+            *id
+        };
+        for id in unclaimed.map(withdraw).collect::<Vec<_>>() {
+            self.save(id);
+            self.publish(id);
+        }
+    }
+
+    pub fn on_unguarded(&mut self, id: LeaseId, why: Option<String>) {
+        let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.is_held() && stay.tenancy.lease.unguarded != why)
+        else {
+            return;
+        };
+        stay.tenancy.lease.unguarded = why;
+        if stay.tenancy.command.is_some() {
+            self.save(id);
+            self.publish(id);
+        }
+    }
+
     /// The wrapper is about to return. `leftovers` is `None` if it has no descendant, and otherwise holds those of
     /// them that a census could not see.
-    pub fn on_finish(&mut self, id: LeaseId, reason: EndReason, leftovers: Option<Vec<ProcessId>>, now: Now) {
+    pub fn on_finish(&mut self, id: LeaseId, finish: Finish, leftovers: Option<Vec<ProcessId>>, now: Now) {
         let Some(stay) = self.stays.get_mut(&id) else { return };
+        let (reason, lease) = (finish.reason, &mut stay.tenancy.lease);
+        lease.raise_peaks(finish.peaks);
+        (lease.exit, lease.oom) = (finish.exit, lease.oom.take().or(finish.oom));
         if !stay.is_held() || (leftovers.is_none() && stay.tenancy.others.is_empty()) {
             return self.close(id, reason, now.tick);
         }
@@ -97,6 +148,7 @@ impl<J: Journal> Core<J> {
         }
         stay.tenancy.others.extend(leftovers.into_iter().flatten());
         (stay.outcome, stay.next_census, stay.last_held) = (Some(reason), Some(now.tick), now.tick);
+        self.publish(id);
     }
 
     /// The stream says nothing about the wrapper, which may be alive: [`Self::watched`] now names it.

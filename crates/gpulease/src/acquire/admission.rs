@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use gpulease_core::hold::{Grant, ToWrapper};
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{EndReason, Wait, format_duration};
+use gpulease_core::{EndReason, Request, Wait, format_duration};
 use gpulease_host::child::Gated;
 use gpulease_host::signals::release_signal;
 use tokio::time::Instant;
 
+use super::budget::Enforcement;
+use super::keeper::Keeper;
 use super::link::{Event, Link};
 use super::progress::Progress;
 use super::{Wrapper, environment, refused, until};
@@ -20,9 +22,23 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) enum Admission {
     /// The agent has recorded this child, which may now run the command.
-    Attached(Gated),
+    Attached(Gated, Box<Enforcement>),
     Interrupted(i32),
     Released,
+}
+
+/// A child at its gate.
+struct Prepared {
+    child: Gated,
+    grant: Grant,
+    enforcement: Enforcement,
+}
+
+impl Prepared {
+    fn abandon(self) {
+        self.child.abandon();
+        self.enforcement.keeper.iter().for_each(Keeper::close);
+    }
 }
 
 impl Wrapper<'_> {
@@ -31,7 +47,7 @@ impl Wrapper<'_> {
         let mut granted = None;
         let admission = self.wait_in_line(link, &mut progress, &mut granted).await;
         progress.clear();
-        granted.into_iter().for_each(|(child, _)| child.abandon());
+        granted.into_iter().for_each(Prepared::abandon);
         admission
     }
 
@@ -39,7 +55,7 @@ impl Wrapper<'_> {
         &mut self,
         link: &mut Link<'_>,
         progress: &mut Progress,
-        granted: &mut Option<(Gated, Grant)>,
+        granted: &mut Option<Prepared>,
     ) -> Result<Admission, Failure> {
         let give_up_at = self.args.patience().map(|patience| Instant::now() + patience);
         loop {
@@ -60,9 +76,9 @@ impl Wrapper<'_> {
                 }
             };
             if !matches!(event, Event::Message(ToWrapper::Attached))
-                && let Some((child, _)) = granted.take()
+                && let Some(prepared) = granted.take()
             {
-                child.abandon();
+                prepared.abandon();
                 self.inherited.while_waiting().block_only();
                 link.record_waiting();
             }
@@ -82,20 +98,26 @@ impl Wrapper<'_> {
                 }
                 Event::Message(ToWrapper::Granted(grant)) => {
                     check_simulated(self.site, grant.simulation.is_some())?;
+                    progress.clear();
+                    let lease = link.granted(&grant);
+                    let keeper = (!self.args.no_guard).then(|| Keeper::start(&self.site.base, lease, &grant.totals));
+                    let mut enforcement = Enforcement::new(keeper, self.voice);
+                    let (keeper, uuids) = (enforcement.keeper.as_ref(), self.args.uuids);
                     let child = self.fork(environment::for_grant(
                         self.site,
                         self.inherited,
                         link.id(),
                         &grant,
-                        self.args.uuids,
+                        keeper,
+                        uuids,
                     )?)?;
-                    let (child, grant) = granted.insert((child, grant));
-                    link.attach(grant.seats.clone(), child.process)?;
+                    enforcement.introduce(link);
+                    link.attach(granted.insert(Prepared { child, grant, enforcement }).child.process)?;
                 }
                 Event::Message(ToWrapper::Attached) => {
-                    if let Some((child, grant)) = granted.take() {
+                    if let Some(Prepared { child, grant, enforcement }) = granted.take() {
                         progress.started(link.id(), &grant);
-                        return Ok(Admission::Attached(child));
+                        return Ok(Admission::Attached(child, Box::new(enforcement)));
                     }
                 }
                 Event::Message(ToWrapper::Refused(refusal)) => {
@@ -115,17 +137,19 @@ impl Wrapper<'_> {
                     }
                 }
                 Event::Message(ToWrapper::Stop(_)) => return Ok(Admission::Released),
+                Event::Message(_) | Event::Back => {}
             }
         }
     }
 
     fn gave_up(&self, wait: Option<&Wait>) -> Failure {
         let Some(wait) = wait else { return gpulease_client::Error::Lost.into() };
-        let wanted = wording::wanted(&self.request);
+        let request = Request { memory: wait.memory, ..self.request.clone() };
+        let wanted = wording::wanted(&request);
         let opening = match self.args.patience().filter(|patience| !patience.is_zero()) {
             Some(patience) => format!("no room for {wanted} within {}", format_duration(patience)),
             None => format!("no room for {wanted} now"),
         };
-        Failure::new(NOT_GRANTED, wording::wait(&opening, &self.request, wait, gpulease_host::now().wall))
+        Failure::new(NOT_GRANTED, wording::wait(&opening, &request, wait, gpulease_host::now().wall))
     }
 }

@@ -24,11 +24,15 @@ pub async fn run(args: &AcquireArgs, request: Request, site: &Site) -> Result<Ex
     Ok(Exit::OK)
 }
 
-async fn foresee(args: &AcquireArgs, request: Request, site: &Site, voice: Voice) -> Result<Message, Failure> {
+async fn foresee(args: &AcquireArgs, mut request: Request, site: &Site, voice: Voice) -> Result<Message, Failure> {
     let (client, host) = connect::describe(site, voice).await?;
+    let outlook = client.foresee(&host.node, request.clone()).await?;
+    if let Outlook::Waits(wait) = &outlook {
+        request.memory = wait.memory;
+    }
     let (wanted, now) = (wording::wanted(&request), gpulease_host::now().wall);
     let label = if host.simulation.is_some() { " (simulated)" } else { "" };
-    match client.explain(&host.node, request.clone()).await? {
+    match outlook {
         Outlook::Starts(seats) => Ok(Message::new(format!("would start now with {}{label}", wording::seats(&seats)))),
         Outlook::Never(refusal) => Err(super::refused(&request, &refusal)),
         Outlook::Waits(wait) if args.patience() == Some(Duration::ZERO) => Err(Failure::new(

@@ -4,12 +4,14 @@ use std::ffi::{OsStr, OsString};
 
 use gpulease_core::hold::Grant;
 use gpulease_core::{LeaseId, Simulation};
+use gpulease_host::guard;
 use gpulease_host::inherited::Inherited;
 use gpulease_host::process::LEASE_VARIABLE;
 
+use super::keeper::Keeper;
 use crate::exit::Failure;
 use crate::simulate;
-use crate::site::{DEFAULT_BASE, Site, Socket};
+use crate::site::Site;
 
 type Variables = Vec<(OsString, OsString)>;
 
@@ -19,12 +21,7 @@ impl Environment {
     /// A `gpulease` command inside the job reaches the same server.
     fn new(site: &Site, inherited: &Inherited, simulation: Option<&Simulation>) -> Result<Environment, Failure> {
         let mut environment = Environment(inherited.environment.clone());
-        if let Socket::Given(path) = &site.socket {
-            environment.set("GPULEASE_SOCKET", path);
-        }
-        if site.base.as_os_str() != DEFAULT_BASE {
-            environment.set("GPULEASE_RUNTIME_DIR", &site.base);
-        }
+        site.variables().into_iter().for_each(|(name, value)| environment.set(name, value));
         if let Some(simulation) = simulation {
             let stand_ins = simulate::install(&site.base, simulation)?;
             environment.set("GPULEASE_SIMULATE", simulation.cards.to_string());
@@ -43,6 +40,16 @@ impl Environment {
         self.0.push((name.into(), value.into()));
     }
 
+    /// With no keeper, it takes away an outer lease's guard.
+    fn set_guard(&mut self, keeper: Option<&Keeper>) {
+        let (before, variable) = (self.remove("LD_PRELOAD"), gpulease_guard::COUNTERS_VARIABLE.to_string_lossy());
+        if let Some(list) = guard::preload_list(before.as_deref(), keeper.map(|keeper| keeper.preload.as_os_str())) {
+            self.set("LD_PRELOAD", list);
+        }
+        self.remove(&variable);
+        keeper.into_iter().for_each(|keeper| self.set(&variable, keeper.path()));
+    }
+
     fn prepend(&mut self, name: &str, first: &OsStr) {
         let rest = self.remove(name).filter(|rest| !rest.is_empty());
         self.set(name, rest.map_or(first.into(), |rest| [first, &rest].join(":".as_ref())));
@@ -55,6 +62,7 @@ pub fn for_grant(
     inherited: &Inherited,
     lease: LeaseId,
     grant: &Grant,
+    keeper: Option<&Keeper>,
     uuids: bool,
 ) -> Result<Variables, Failure> {
     let mut environment = Environment::new(site, inherited, grant.simulation.as_ref())?;
@@ -70,12 +78,14 @@ pub fn for_grant(
     environment.set(LEASE_VARIABLE, lease.as_str());
     environment.set("GPULEASE_MEM_MIB", budget.0.to_string());
     environment.set("GPULEASE_GPU_UUIDS", by_uuid);
+    environment.set_guard(keeper);
     Ok(environment.0)
 }
 
 pub fn without_gpu(site: &Site, inherited: &Inherited) -> Result<Variables, Failure> {
     let mut environment = Environment::new(site, inherited, site.simulation().as_ref())?;
     environment.set("CUDA_VISIBLE_DEVICES", "");
+    environment.set_guard(None);
     for name in [LEASE_VARIABLE, "GPULEASE_MEM_MIB", "GPULEASE_GPU_UUIDS"] {
         environment.remove(name);
     }

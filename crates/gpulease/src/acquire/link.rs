@@ -6,10 +6,10 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use gpulease_client::{Client, Error, Hold};
-use gpulease_core::hold::{Closed, FromWrapper, MAX_LEFTOVERS, Open, Running, ToWrapper};
-use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, ProcessId, Request, Seat, Tenancy, Ticket, User};
+use gpulease_core::hold::{Closed, Finish, FromWrapper, Grant, MAX_LEFTOVERS, Open, Running, ToWrapper};
+use gpulease_core::{Lease, LeaseId, LeaseState, Memory, Mib, NodeStatus, ProcessId, Request, Tenancy, Ticket, User};
 use gpulease_host::records::Records;
-use gpulease_host::{own_uid, process};
+use gpulease_host::{guard, own_uid, process};
 
 use crate::connect::connect;
 use crate::exit::Failure;
@@ -27,6 +27,8 @@ pub enum Event {
     Message(ToWrapper),
     /// The server has gone away. It is said once for each absence.
     Lost,
+    /// A running job's wrapper has a new stream.
+    Back,
     /// The server cannot be reached at the start, or has refused the stream.
     Failed(Failure),
 }
@@ -51,7 +53,7 @@ pub struct Link<'a> {
     pause: Duration,
 }
 
-fn new_id() -> LeaseId {
+pub fn new_id() -> LeaseId {
     // The standard hasher's keys come from the kernel, so wrappers that start together still differ.
     use std::hash::{BuildHasher, RandomState};
     LeaseId::from_random(RandomState::new().hash_one(std::process::id()))
@@ -87,9 +89,23 @@ impl<'a> Link<'a> {
         self.heard.0.then(|| self.id())
     }
 
+    pub fn lease(&self) -> &Lease {
+        &self.tenancy.lease
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.state, State::Up(..))
+    }
+
     /// A colleague's server may place a job, but not stop it.
-    pub fn may_stop_job(&self) -> bool {
-        matches!(&self.state, State::Up(client, _) if !self.site.is_shared() || [0, own_uid()].contains(&client.server_uid()))
+    pub fn is_colleagues(&self) -> bool {
+        matches!(&self.state, State::Up(client, _) if self.site.is_shared() && ![0, own_uid()].contains(&client.server_uid()))
+    }
+
+    /// The cards as they are now, if the server says so at once.
+    pub async fn nodes(&self) -> Vec<NodeStatus> {
+        let State::Up(client, _) = &self.state else { return Vec::new() };
+        tokio::time::timeout(CLOSE_TIMEOUT, client.nodes()).await.ok().and_then(Result::ok).unwrap_or_default()
     }
 
     /// Safe to cancel.
@@ -106,6 +122,7 @@ impl<'a> Link<'a> {
                         // A running job is told nothing on its return.
                         if self.attached {
                             self.heard.1 = true;
+                            return Event::Back;
                         }
                         continue;
                     }
@@ -150,7 +167,7 @@ impl<'a> Link<'a> {
         })
     }
 
-    fn send(&self, message: FromWrapper) {
+    pub fn send(&self, message: FromWrapper) {
         if let State::Up(_, hold) = &self.state {
             hold.send(message);
         }
@@ -178,12 +195,34 @@ impl<'a> Link<'a> {
         self.state = State::Down;
     }
 
+    /// The lease as it will be once its command is attached.
+    pub fn granted(&mut self, grant: &Grant) -> &Lease {
+        let lease = &mut self.tenancy.lease;
+        (lease.seats, lease.ticket.request.memory) = (grant.seats.clone(), grant.memory);
+        lease
+    }
+
+    pub fn set_unguarded(&mut self, why: Option<String>) {
+        if why.is_some() || self.tenancy.lease.unguarded.is_some() {
+            self.send(FromWrapper::Unguarded(why.clone()));
+        }
+        self.tenancy.lease.unguarded = why;
+    }
+
+    pub fn set_budgets(&mut self, budgets: Vec<Mib>, memory: Option<Memory>) {
+        let (before, lease) = (self.tenancy.lease.clone(), &mut self.tenancy.lease);
+        lease.set_budgets(budgets);
+        lease.ticket.request.memory = memory.unwrap_or(lease.ticket.request.memory);
+        if *lease != before {
+            self.record().ok();
+        }
+    }
+
     /// The record comes first. A new server holds the socket before it reads records, so it finds every job that an
     /// earlier server let start.
-    pub fn attach(&mut self, seats: Vec<Seat>, command: ProcessId) -> Result<(), Failure> {
+    pub fn attach(&mut self, command: ProcessId) -> Result<(), Failure> {
         let now = gpulease_host::now();
-        self.tenancy.lease =
-            Lease { state: LeaseState::Running, seats, started_at: Some(now.wall), ..self.tenancy.lease.clone() };
+        (self.tenancy.lease.state, self.tenancy.lease.started_at) = (LeaseState::Running, Some(now.wall));
         (self.tenancy.command, self.tenancy.started) = (Some(command), Some(now.tick));
         self.record()?;
         self.send(FromWrapper::Attach(command));
@@ -192,27 +231,30 @@ impl<'a> Link<'a> {
 
     pub fn job_started(&mut self) {
         self.attached = true;
-        // Now and then, and never while a job waits for it, clear away the records of this user's killed wrappers.
-        self.records.iter().filter(|_| fastrand::u8(..16) == 0).for_each(Records::sweep_dead);
+        // Now and then, and never while a job waits for it, clear away what this user's killed wrappers left.
+        if fastrand::u8(..16) == 0 {
+            self.records.iter().for_each(Records::sweep_dead);
+            guard::sweep(&self.site.base);
+        }
     }
 
     /// Ends the wrapper's part, and waits until the next command would see that. A server that is away learns it by
     /// finding the processes gone.
-    pub async fn finish(&mut self, reason: EndReason, mut leftovers: Vec<ProcessId>) -> Option<Closed> {
-        leftovers.truncate(MAX_LEFTOVERS);
-        if leftovers.is_empty() {
+    pub async fn finish(&mut self, mut finish: Finish) -> Option<Closed> {
+        finish.leftovers.truncate(MAX_LEFTOVERS);
+        if finish.leftovers.is_empty() {
             self.records.iter().for_each(|records| records.forget(self.tenancy.lease.id()));
         } else {
             self.tenancy = Tenancy {
                 wrapper: None,
                 command: None,
-                others: leftovers.clone(),
+                others: finish.leftovers.clone(),
                 lingering: true,
                 ..self.tenancy.clone()
             };
             self.record().ok();
         }
-        self.send(FromWrapper::Finish { reason, leftovers });
+        self.send(FromWrapper::Finish(Box::new(finish)));
         let State::Up(_, hold) = &mut self.state else { return None };
         let closed = async {
             loop {

@@ -1,17 +1,20 @@
 //! `gpulease acquire`: waits for a lease, runs the command in it, and releases it.
 
 mod admission;
+mod budget;
 mod dry_run;
 mod environment;
+mod keeper;
 mod link;
 mod outcome;
 mod progress;
-mod request;
+pub mod request;
 mod supervise;
 
 use std::ffi::OsString;
 use std::time::Duration;
 
+use gpulease_core::hold::Finish;
 use gpulease_core::wording::Message;
 use gpulease_core::{EndReason, Invalid, Refusal, Request, wording};
 use gpulease_host::child::Gated;
@@ -26,6 +29,7 @@ use crate::output::Voice;
 use crate::site::Site;
 use admission::Admission;
 use link::Link;
+pub use link::new_id;
 use outcome::{Outcome, ResultFile};
 
 /// One run of `acquire`.
@@ -52,6 +56,7 @@ impl Signals {
 pub async fn run(args: AcquireArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
     let request = request::build(&args.request, &args.command)?;
     if args.dry_run {
+        args.command.first().map(|program| request::check_runnable(program)).transpose()?;
         return dry_run::run(&args, request, site).await;
     }
     if args.command.is_empty() {
@@ -88,7 +93,9 @@ impl Wrapper<'_> {
         let mut link = Link::new(self.site, self.request.clone(), impatient, self.voice)?;
         let admission = self.await_admission(&mut link).await;
         let (reason, outcome) = match admission {
-            Ok(Admission::Attached(child)) => return Ok(self.supervise(child, Some(&mut link)).await),
+            Ok(Admission::Attached(child, enforcement)) => {
+                return Ok(self.supervise(child, Some((&mut link, *enforcement))).await);
+            }
             Ok(Admission::Interrupted(signal)) => {
                 (EndReason::Cancelled, Outcome::unstarted("cancelled", Exit::Signal(signal)))
             }
@@ -101,7 +108,7 @@ impl Wrapper<'_> {
                 if self.args.or_cpu
                     && (failure.no_gpu || [exit::NOT_GRANTED, exit::NEVER_FITS].contains(&failure.code)) =>
             {
-                link.finish(EndReason::Cancelled, Vec::new()).await;
+                link.finish(Finish::plain(EndReason::Cancelled)).await;
                 self.voice.say(on_cpu(&failure));
                 let child = self.fork(environment::without_gpu(self.site, self.inherited)?)?;
                 return Ok(self.supervise(child, None).await);
@@ -109,7 +116,7 @@ impl Wrapper<'_> {
             Err(failure) if failure.code == exit::FAILED => (EndReason::Failed, Outcome::failed(failure)),
             Err(failure) => (EndReason::Cancelled, Outcome::failed(failure)),
         };
-        link.finish(reason, Vec::new()).await;
+        link.finish(Finish::plain(reason)).await;
         Ok(Outcome { lease: link.submitted(), ..outcome })
     }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gpulease_core::wording::Message;
-use gpulease_core::{Invalid, LeaseId, Mib};
+use gpulease_core::{Cause, Invalid, LeaseId, Mib};
 
 use crate::exit::{self, Exit, Failure};
 use crate::output;
@@ -17,11 +17,12 @@ pub struct Outcome {
     pub reason: &'static str,
     pub peak: Mib,
     pub exit: Exit,
+    pub oom: Option<Cause>,
 }
 
 impl Outcome {
     pub fn unstarted(reason: &'static str, exit: Exit) -> Outcome {
-        Outcome { lease: None, started: false, reason, peak: Mib::ZERO, exit }
+        Outcome { lease: None, started: false, reason, peak: Mib::ZERO, exit, oom: None }
     }
 
     /// Prints the failure.
@@ -53,17 +54,14 @@ impl ResultFile {
         };
         // Appending keeps what the job has written where the path is its own output, as with /dev/stdout.
         let file = File::options().create(true).append(true).open(path).map_err(unwritable)?;
-        if !path.starts_with("/dev") && !path.starts_with("/proc") {
+        if !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|stream| path.starts_with(stream)) {
             file.set_len(0).ok();
         }
         Ok(ResultFile { path: path.to_owned(), file })
     }
 
     pub fn write(mut self, outcome: &Outcome) {
-        let (exit_code, signal) = match outcome.exit {
-            Exit::Code(code) => (Some(code), None),
-            Exit::Signal(signal) => (None, Some(signal)),
-        };
+        let (exit_code, signal) = outcome.exit.code_and_signal();
         let result = serde_json::json!({
             "lease": outcome.lease,
             "started": outcome.started,
@@ -71,6 +69,7 @@ impl ResultFile {
             "peak_mib": outcome.peak,
             "exit_code": exit_code,
             "signal": signal,
+            "out_of_memory": outcome.oom.map(Cause::as_str),
         });
         let line = format!("{result}\n");
         // The job may have removed the file, as a clean of the work tree does.

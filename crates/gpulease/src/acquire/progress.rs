@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpulease_core::hold::Grant;
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{LeaseId, Obstacle, Request, Wait, format_duration, text};
+use gpulease_core::{LeaseId, Memory, Obstacle, Request, Wait, format_duration, text};
 use tokio::time::Instant;
 
 use crate::output::{self, Voice};
@@ -27,12 +27,12 @@ pub struct Progress {
 }
 
 /// What must change for an explanation to be worth repeating: not every MiB that an outsider takes.
-type Gist = (u32, Obstacle, Vec<LeaseId>, Vec<u32>);
+type Gist = (u32, Memory, Obstacle, Vec<LeaseId>, Vec<u32>);
 
 fn gist(wait: &Wait) -> Gist {
     let holders = wait.closest.iter().flat_map(|card| &card.holders).map(|holder| holder.lease);
     let outsiders = wait.closest.iter().flat_map(|card| &card.outsiders).map(|outsider| outsider.pid);
-    (wait.place, wait.obstacle, holders.collect(), outsiders.collect())
+    (wait.place, wait.memory, wait.obstacle, holders.collect(), outsiders.collect())
 }
 
 impl Progress {
@@ -47,6 +47,7 @@ impl Progress {
     }
 
     pub fn update(&mut self, wait: Wait) {
+        self.request.memory = wait.memory;
         self.wait = Some(wait);
         self.redraw();
     }
@@ -118,11 +119,11 @@ impl Progress {
         self.voice.say(message);
     }
 
-    /// A job that starts at once on real cards needs no announcement.
+    /// A job that starts at once, on real cards and with the size that it named, needs no announcement.
     pub fn started(&mut self, lease: LeaseId, grant: &Grant) {
         let after = self.wait.as_ref().map(|_| format!(" after {}", self.waited()));
         let label = grant.simulation.as_ref().map(|_| " (simulated)");
-        if after.is_some() || label.is_some() {
+        if after.is_some() || label.is_some() || self.request.auto {
             let (after, label, seats) =
                 (after.unwrap_or_default(), label.unwrap_or_default(), wording::seats(&grant.seats));
             self.say(Message::new(format!("lease {lease} starts{after} with {seats}{label}")));

@@ -6,18 +6,31 @@ use std::path::Path;
 
 use gpulease_core::text::{clean, quoted};
 use gpulease_core::wording::Message;
-use gpulease_core::{DeviceSelector, Invalid, MAX_LABEL_BYTES, Request};
+use gpulease_core::{DeviceSelector, Invalid, MAX_LABEL_BYTES, Memory, Mib, Request};
 use gpulease_host::process::LEASE_VARIABLE;
 
-use crate::cli::RequestArgs;
+use crate::cli::{RequestArgs, Wanted};
 use crate::exit::{CANNOT_RUN, Failure, NOT_FOUND};
 
 const SCRIPT_ENDINGS: [&str; 9] = [".py", ".sh", ".jl", ".R", ".js", ".rb", ".pl", ".lua", ".ipynb"];
 
 pub fn build(args: &RequestArgs, command: &[OsString]) -> Result<Request, Invalid> {
     let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
+    let memory = match (args.mem, args.max_mem) {
+        (Some(Wanted::Size(Memory::Mib(size))), Some(most)) if size > most => {
+            return Err(Invalid::new(
+                format!("--max-mem {} is less than --mem {}", most.exact(), size.exact()),
+                "a lease starts at --mem and grows to --max-mem",
+            ));
+        }
+        (Some(Wanted::Size(memory)), _) => memory,
+        (None, Some(most)) => Memory::Mib(most.min(Mib::gib(1))),
+        (Some(Wanted::Auto) | None, _) => Memory::All,
+    };
     Request {
-        memory: args.mem,
+        memory,
+        auto: matches!(args.mem, Some(Wanted::Auto)),
+        max_memory: args.max_mem,
         gpus: args.gpus,
         gpu_ids: args.gpu_ids.clone(),
         visible: visible.map(|list| DeviceSelector::parse_visible(&list.to_string_lossy())),
@@ -36,12 +49,16 @@ fn default_name(command: &[OsString]) -> String {
     let base = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
     let Some(program) = words.first().map(|program| base(program)) else { return String::new() };
-    let script = words.windows(2).find(|pair| {
+    let script = words.windows(2).enumerate().find(|(at, pair)| {
         let plain = !pair[1].starts_with('-') && !pair[1].contains(|c: char| c.is_whitespace() || "=:".contains(c));
-        let module = program.starts_with("python") && pair[0] == "-m";
-        plain && (module || SCRIPT_ENDINGS.iter().any(|ending| pair[1].ends_with(ending)))
+        let module =
+            program.starts_with("python") && pair[0] == "-m" && words[1..=*at].iter().all(|word| word.starts_with('-'));
+        // Further on, a word that only looks like a script could be a flag's secret value.
+        let script = SCRIPT_ENDINGS.iter().any(|ending| pair[1].ends_with(ending))
+            && (*at == 0 || Path::new(&*pair[1]).is_file());
+        plain && (module || script)
     });
-    clean(&format!("{program} {}", script.map(|pair| base(&pair[1])).unwrap_or_default()), MAX_LABEL_BYTES)
+    clean(&format!("{program} {}", script.map(|(_, pair)| base(&pair[1])).unwrap_or_default()), MAX_LABEL_BYTES)
 }
 
 /// Looks for the program as `execvp` will.

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpulease_core::hold::ToWrapper;
-use gpulease_core::wording::Message;
+use gpulease_core::hold::{Finish, ToWrapper};
+use gpulease_core::wording::{self, Message};
 use gpulease_core::{EndReason, ProcessId, Tick, format_duration, text};
 use gpulease_host::child::{self, Change, Gated};
 use gpulease_host::process::{self, Info, Signal};
@@ -12,10 +12,13 @@ use gpulease_host::witness::Witness;
 use gpulease_host::{inherited, membership, own_uid};
 use tokio::time::{Instant, timeout_at};
 
+use super::budget::Enforcement;
+use super::keeper::Keeper;
 use super::link::{Event, Link};
 use super::outcome::Outcome;
 use super::{Wrapper, request, until};
-use crate::exit::{Exit, TIME_LIMIT};
+use crate::exit::{Exit, OVERRUN, TIME_LIMIT};
+use crate::output;
 
 /// Helpers such as Python's resource tracker exit just after their parent, and are not worth a warning.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(250);
@@ -62,16 +65,22 @@ impl Job {
     }
 }
 
-async fn next_event(link: &mut Option<&mut Link<'_>>) -> Event {
-    match link {
-        Some(link) => link.next().await,
-        None => std::future::pending().await,
+/// A job's lease, if it has one.
+type Held<'a, 'b> = Option<(&'a mut Link<'b>, Enforcement)>;
+
+/// Answers the guard's bell until the server has something to say. Safe to cancel.
+async fn next_event(held: &mut Held<'_, '_>) -> Event {
+    let Some((link, enforcement)) = held else { return std::future::pending().await };
+    loop {
+        tokio::select! {
+            event = link.next() => return event,
+            () = enforcement.rung() => enforcement.on_bell(link),
+        }
     }
 }
 
 impl Wrapper<'_> {
-    /// With no `link`, the job has no lease.
-    pub(super) async fn supervise(&mut self, child: Gated, mut link: Option<&mut Link<'_>>) -> Outcome {
+    pub(super) async fn supervise(&mut self, child: Gated, mut held: Held<'_, '_>) -> Outcome {
         let deadline = self.request.time_limit.map(|limit| gpulease_host::now().tick + limit);
         let mut job = Job {
             process: child.process,
@@ -83,22 +92,30 @@ impl Wrapper<'_> {
         };
         let launched = child.open();
         inherited::let_go_of_pipes();
-        link.iter_mut().for_each(|link| link.job_started());
+        held.iter_mut().for_each(|(link, _)| link.job_started());
 
-        let exit = self.follow(&mut job, &mut link).await;
+        let exit = self.follow(&mut job, &mut held).await;
         job.witness.dismiss();
         let leftovers = self.await_stragglers(&mut job).await;
         let reason = job.stopping.unwrap_or(EndReason::Exited);
         let mut outcome = match launched {
             Err(error) => Outcome::failed(request::cannot_run(&self.args.command[0], &error)),
-            Ok(()) if reason == EndReason::TimeLimit => {
-                Outcome { started: true, ..Outcome::unstarted(reason.as_str(), Exit::Code(TIME_LIMIT)) }
+            Ok(()) => {
+                let exit = match reason {
+                    EndReason::TimeLimit => Exit::Code(TIME_LIMIT),
+                    EndReason::Overrun => Exit::Code(OVERRUN),
+                    _ => exit,
+                };
+                Outcome { started: true, ..Outcome::unstarted(reason.as_str(), exit) }
             }
-            Ok(()) => Outcome { started: true, ..Outcome::unstarted(reason.as_str(), exit) },
         };
-        if let Some(link) = link {
-            let closed = link.finish(reason, leftovers.iter().map(|info| info.id).collect()).await;
-            (outcome.lease, outcome.peak) = (Some(link.id()), closed.map(|closed| closed.peak).unwrap_or_default());
+        if let Some((link, enforcement)) = held {
+            let finish = Finish {
+                exit: Some(exit),
+                leftovers: leftovers.iter().map(|info| info.id).collect(),
+                ..Finish::plain(reason)
+            };
+            self.conclude(link, &enforcement, finish, &mut outcome).await;
             if !leftovers.is_empty() {
                 self.voice.say(self.left_behind(link, &leftovers));
             }
@@ -106,7 +123,37 @@ impl Wrapper<'_> {
         outcome
     }
 
-    async fn follow(&mut self, job: &mut Job, link: &mut Option<&mut Link<'_>>) -> Exit {
+    /// Ends the lease, and gives the verdict if one is due.
+    async fn conclude(
+        &self,
+        link: &mut Link<'_>,
+        enforcement: &Enforcement,
+        mut finish: Finish,
+        outcome: &mut Outcome,
+    ) {
+        let (mut lease, overran) = (link.lease().clone(), finish.reason == EndReason::Overrun);
+        let by_itself = finish.reason == EndReason::Exited;
+        // Whoever interrupts or terminates a job knows why it ended.
+        let interrupted =
+            matches!(finish.exit, Some(Exit::Signal(libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGKILL)));
+        let failed = by_itself && finish.exit != Some(Exit::OK) && !interrupted;
+        let oom = (failed || overran).then(|| enforcement.oom(&lease, overran)).flatten();
+        let alone = finish.leftovers.is_empty();
+        (finish.oom, finish.peaks) = (oom.clone(), enforcement.keeper.as_ref().map(Keeper::peaks).unwrap_or_default());
+        lease.raise_peaks(finish.peaks.clone());
+        enforcement.keeper.iter().filter(|_| alone).for_each(Keeper::close);
+
+        lease.raise_peaks(link.finish(finish).await.map(|closed| closed.peak));
+        (outcome.lease, outcome.peak, outcome.oom) =
+            (Some(lease.id()), lease.peak(), oom.as_ref().map(|oom| oom.cause));
+        if let Some(oom) = oom {
+            output::say(&wording::verdict(&lease, &oom, &link.nodes().await));
+        } else if by_itself && alone && outcome.exit == Exit::OK && lease.unguarded.is_none() {
+            wording::waste(&lease).into_iter().for_each(|line| self.voice.say(line));
+        }
+    }
+
+    async fn follow(&mut self, job: &mut Job, held: &mut Held<'_, '_>) -> Exit {
         loop {
             if let Some(exit) = job.exit {
                 return exit;
@@ -125,10 +172,15 @@ impl Wrapper<'_> {
                         job.deadline = Some(gpulease_host::now().tick + KILL_AGAIN);
                     }
                 },
-                event = next_event(link) => match event {
-                    Event::Message(ToWrapper::Stop(reason)) if link.as_ref().is_some_and(|link| link.may_stop_job()) => self.stop(job, reason),
-                    Event::Lost => self.voice.say(Message::new("the server has gone away; the job runs on, and keeps its lease")),
-                    Event::Message(_) | Event::Failed(_) => {}
+                event = next_event(held) => match (event, &mut *held) {
+                    (Event::Message(ToWrapper::Stop(reason)), Some((link, _))) if !link.is_colleagues() => self.stop(job, reason),
+                    (event, Some((link, enforcement))) => {
+                        if matches!(event, Event::Lost) {
+                            self.voice.say(Message::new("the server has gone away; the job runs on, and keeps its lease"));
+                        }
+                        enforcement.on_event(event, link);
+                    }
+                    (_, None) => {}
                 },
                 // Last, since a signal that is still to be passed on may continue the job.
                 Some(signal) = async { job.stopped_by.take() } => {
@@ -148,6 +200,7 @@ impl Wrapper<'_> {
             (EndReason::TimeLimit, Some(limit)) => {
                 format!("the job has reached its --time of {}", format_duration(limit))
             }
+            (EndReason::Overrun, _) => "the job is using memory that is promised to others".to_owned(),
             _ => "the lease was released".to_owned(),
         };
         self.voice.say(Message::new(format!(
@@ -165,7 +218,8 @@ impl Wrapper<'_> {
         // For a subreaper, having no child proves that no descendant is left, and saves a look through /proc.
         while job.reap() {
             let processes = job.processes();
-            if processes.is_empty() || (Instant::now() >= deadline && !kill) {
+            // A process that forks and exits can slip through that look, so finding none proves nothing by itself.
+            if membership::has_only_servers_below() || (Instant::now() >= deadline && !kill) {
                 return processes;
             }
             if Instant::now() >= deadline {

@@ -22,7 +22,7 @@ use tracing::Level;
 use crate::cli::ServeArgs;
 use crate::connect::StartFailure;
 use crate::exit::{Exit, FAILED, Failure};
-use crate::site::Site;
+use crate::site::{Site, Socket};
 use crate::{output, simulate};
 use listener::Listener;
 
@@ -87,15 +87,34 @@ async fn serve(args: &ServeArgs, site: &Site) -> Result<Exit, Failure> {
     let socket = site.path().map_or("the shared socket".into(), |path| path.display().to_string());
     tracing::info!("serving {cards} as node {node} on {socket}, with state in {}", state_dir.display());
 
+    if site.is_host_wide() && matches!(site.socket, Socket::Given(_)) {
+        tracing::warn!(
+            "commands that are not given this socket use another server, which knows nothing of these leases"
+        );
+    }
     let idle_exit = args.idle_exit.or(args.background.then_some(IDLE_EXIT));
     tokio::select! {
         ended = services => return Err(Failure::failed(format!("the socket has failed: {ended:?}"))),
         error = store_error => return Err(error.map_or_else(|_| Failure::failed("the coordinator has crashed"), store_failure)),
         () = agent.idle_for(idle_exit.unwrap_or_default()), if idle_exit.is_some() => tracing::info!("idle; exiting"),
+        cause = superseded(site, &state_dir), if site.is_shared() => tracing::warn!("{cause}; exiting"),
         _ = terminate.recv() => tracing::info!("exiting; jobs run on"),
         _ = interrupt.recv() => tracing::info!("exiting; jobs run on"),
     }
     Ok(Exit::OK)
+}
+
+/// Returns when the no-set-up server should give way. Wrappers then bring their leases to the next one.
+async fn superseded(site: &Site, state_dir: &Path) -> &'static str {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if site.successor().is_some() {
+            return "the system service is installed";
+        }
+        if !state_dir.is_dir() {
+            return "the state folder has been removed";
+        }
+    }
 }
 
 fn store_failure(error: StoreError) -> Failure {
@@ -111,6 +130,7 @@ async fn start_agent(site: &Site, node: NodeName, state_dir: &Path, libraries: &
         node,
         library: libraries.join(gpulease_agent::LIBRARY),
         simulation: site.simulation(),
+        confined_to: Some(own_uid()).filter(|uid| site.is_shared() && *uid != 0),
         records: Records::new(records, own_uid()),
         users_records: site.users_records(),
     };

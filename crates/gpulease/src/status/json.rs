@@ -1,6 +1,6 @@
 //! `status --json`. Fields may be added here, and none changed.
 
-use gpulease_core::{DeviceStatus, Lease, Memory, NodeStatus, WallTime};
+use gpulease_core::{Culprit, DeviceStatus, EndReason, Exit, Lease, Memory, NodeStatus, Oom, Wait, WallTime};
 use serde_json::{Value, json};
 
 use super::Status;
@@ -52,13 +52,36 @@ fn device(card: &DeviceStatus) -> Value {
     })
 }
 
-fn lease(lease: &Lease) -> Value {
+pub fn wait(wait: &Wait) -> Value {
+    json!({
+        "place": wait.place,
+        "obstacle": wait.obstacle.as_str(),
+        "closest": wait.closest.iter().map(device).collect::<Value>(),
+        "starts_now_mib": wait.starts_now,
+    })
+}
+
+fn oom(oom: &Oom) -> Value {
+    let culprit = |it: &Culprit| json!({ "lease": it.lease, "pid": it.pid, "user": it.user, "name": it.name, "took_mib": it.took });
+    json!({
+        "cause": oom.cause.as_str(),
+        "index": oom.index,
+        "budget_mib": oom.budget,
+        "held_mib": oom.held,
+        "overhead_mib": oom.overhead,
+        "asked_mib": oom.asked,
+        "culprits": oom.culprits.iter().map(culprit).collect::<Value>(),
+    })
+}
+
+pub fn lease(lease: &Lease) -> Value {
     let request = &lease.ticket.request;
     let (mem, asked) = match request.memory {
         Memory::Mib(size) => (format!("{}M", size.0), Some(size)),
         Memory::Share(share) => (format!("{}%", f64::from(share) / 100.0), None),
         Memory::All => ("all".to_owned(), None),
     };
+    let (exit_code, signal) = lease.exit.map(Exit::code_and_signal).unwrap_or_default();
     let devices = lease.seats.iter().map(|seat| {
         json!({
             "node": seat.node,
@@ -74,13 +97,20 @@ fn lease(lease: &Lease) -> Value {
         "state": lease.state.as_str(),
         "user": lease.ticket.owner.name,
         "name": request.name,
-        "mem": mem,
+        "mem": if request.auto { "auto".to_owned() } else { mem },
         "mem_mib": lease.seats.iter().map(|seat| seat.budget).min().or(asked),
+        "max_mem_mib": request.max_memory,
         "gpus": request.gpus,
         "devices": devices.collect::<Value>(),
         "created_at": timestamp(lease.ticket.created_at),
         "started_at": lease.started_at.and_then(timestamp),
         "ends_by": lease.ends_by().and_then(timestamp),
+        "unguarded": lease.unguarded,
+        "ended_at": lease.ended_at.and_then(timestamp),
+        "end_reason": lease.end_reason.map(EndReason::as_str),
+        "exit_code": exit_code,
+        "signal": signal,
+        "out_of_memory": lease.oom.as_ref().map(oom),
     })
 }
 

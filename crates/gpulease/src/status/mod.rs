@@ -1,12 +1,12 @@
 //! `gpulease status`.
 
-mod json;
+pub mod json;
 mod text;
 
 use gpulease_core::hold::HostInfo;
 use gpulease_core::{Lease, NodeStatus, WallTime};
 
-use crate::cli::StatusArgs;
+use crate::cli::DataArgs;
 use crate::exit::{Exit, Failure};
 use crate::output::{self, Voice};
 use crate::{connect, site::Site};
@@ -21,7 +21,7 @@ struct Status {
     now: WallTime,
 }
 
-pub async fn run(args: &StatusArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn run(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
     let (client, host) = connect::describe(site, Voice { quiet: false }).await?;
     let (nodes, leases) = tokio::try_join!(client.nodes(), client.leases())?;
     let status = Status {

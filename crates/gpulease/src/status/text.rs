@@ -106,7 +106,7 @@ fn notes_on(card: &DeviceStatus) -> Vec<String> {
     }
     let hidden = card.outsiders.is_empty() && card.outside >= Mib(256) && !card.holders.is_empty();
     if !card.attributable || hidden {
-        notes.push("the driver does not say who uses what, so leased jobs may count as outside too".into());
+        notes.push("the driver does not say who uses what, so what no guard counts is outside use".into());
     }
     if card.single_process {
         notes.push("exclusive-process mode: one lease at a time".into());
@@ -142,7 +142,14 @@ fn leases(leases: &[&Lease], now: WallTime) -> String {
             fit(&lease.ticket.request.name, 40),
         ]
     };
-    table(&["LEASE", "USER", "STATE", "GPU", ">BUDGET", ">USED", ">TIME", "NAME"], leases.iter().map(row)).join("\n")
+    let mut lines =
+        table(&["LEASE", "USER", "STATE", "GPU", ">BUDGET", ">USED", ">TIME", "NAME"], leases.iter().map(row));
+    lines.extend(
+        leases
+            .iter()
+            .filter_map(|lease| Some(format!("     lease {} has no guard: {}", lease.id(), lease.unguarded.as_ref()?))),
+    );
+    lines.join("\n")
 }
 
 fn queue(waiters: &[&Lease], now: WallTime) -> String {
@@ -151,7 +158,7 @@ fn queue(waiters: &[&Lease], now: WallTime) -> String {
         vec![
             ticket.id.to_string(),
             ticket.owner.name.clone(),
-            gpulease_core::text::ordinal(place),
+            if lease.suspended { "suspended".to_owned() } else { gpulease_core::text::ordinal(place) },
             wording::wanted(&ticket.request),
             span(now.since(ticket.created_at)),
             fit(&ticket.request.name, 40),

@@ -79,6 +79,11 @@ impl Cluster {
         self.step(|ledger, now, out| ledger.on_hello(hello, now, out)).unwrap();
     }
 
+    pub fn disconnect(&mut self, node: usize) {
+        let name = self.names[node].clone();
+        self.step(|ledger, _, out| ledger.on_disconnect(&name, out));
+    }
+
     pub fn send(&mut self, node: usize, message: FromAgent) {
         let name = self.names[node].clone();
         self.step(|ledger, now, out| ledger.on_message(&name, message, now, out));
@@ -117,7 +122,7 @@ impl Cluster {
     }
 
     pub fn vacate(&mut self, id: LeaseId) {
-        let vacated = vec![Vacated { lease: id, reason: EndReason::Exited, peaks: Vec::new() }];
+        let vacated = vec![Vacated::of(&self.lease(id), EndReason::Exited)];
         self.report(self.node_of(id), Report { vacated, ..Report::default() });
     }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 use gpulease_core::LeaseState::*;
 use gpulease_core::link::{FromAgent, Hello, Report, ToAgent, Vacated};
 use gpulease_core::*;
-use gpulease_ledger::{HISTORY_LIMIT, ReleaseError};
+use gpulease_ledger::HISTORY_LIMIT;
 
 use crate::cluster::{Cluster, gib, user};
 
@@ -41,7 +41,7 @@ fn a_waiter_starts_only_when_the_memory_is_really_back() {
 fn an_ending_with_no_reading_grants_nothing() {
     let mut c = Cluster::new(&[&[24]]);
     let (first, second) = (c.run(gib(20)), c.submit(0, gib(20)));
-    let vacated = vec![Vacated { lease: first, reason: EndReason::Exited, peaks: vec![Mib(7)] }];
+    let vacated = vec![Vacated { peaks: vec![Mib(7)], ..Vacated::of(&c.lease(first), EndReason::Exited) }];
     c.send(0, FromAgent::Report(Report { vacated, ..Report::default() }));
     assert_eq!((c.state(first), c.lease(first).peak(), c.state(second)), (Ended, Mib(7), Waiting));
 }
@@ -76,7 +76,7 @@ fn a_reading_older_than_five_seconds_grants_nothing() {
 fn silence_frees_nothing() {
     let mut c = Cluster::new(&[&[24]]);
     let id = c.run(gib(20));
-    c.ledger.on_disconnect(&c.names[0]);
+    c.disconnect(0);
     c.now = c.now + Duration::from_secs(86_400);
     c.hello(0, Vec::new());
     assert_eq!(c.sent, [ToAgent::Lease(Box::new(c.lease(id)))], "the agent is asked about it");
@@ -89,7 +89,7 @@ fn a_release_holds_the_budget_until_the_agent_frees_it_and_outlives_a_restart() 
     let (id, next) = (c.run(gib(20)), c.submit(0, gib(20)));
     let agents_view = vec![c.lease(id), c.lease(next)];
     let refused = c.step(|ledger, now, out| ledger.release(id, &user(2), now, out));
-    assert_eq!(refused, Err(ReleaseError::NotOwner { lease: id, owner: "user1".into() }));
+    assert_eq!(refused.unwrap_err().reason, Reason::NotOwner);
     c.release(id);
     c.restart();
     c.hello(0, agents_view);
@@ -139,7 +139,7 @@ fn a_repeated_request_is_one_lease_and_an_ended_one_stays_ended() {
 fn an_agent_speaks_only_for_its_own_node() {
     let mut c = Cluster::new(&[&[24], &[24]]);
     let id = c.run(gib(8));
-    let vacated = vec![Vacated { lease: id, reason: EndReason::Lost, peaks: Vec::new() }];
+    let vacated = vec![Vacated::of(&c.lease(id), EndReason::Lost)];
     c.report(1, Report { vacated, ..Report::default() });
     assert_eq!(c.state(id), Running);
     let twin = Hello { node: c.names[0].clone(), simulated: false, leases: Vec::new() };
@@ -180,4 +180,43 @@ fn history_is_bounded_in_memory_and_in_the_store() {
     c.ledger.check_invariants();
     assert_eq!(c.stored.len(), HISTORY_LIMIT);
     assert!(c.ledger.lease(LeaseId::from_random(10)).is_none() && c.ledger.lease(LeaseId::from_random(11)).is_some());
+}
+
+fn resize(c: &mut Cluster, id: LeaseId, gib: u64) -> Result<(), Reason> {
+    c.step(|ledger, now, out| ledger.resize(id, Memory::Mib(Mib::gib(gib)), &user(1), now, out))
+        .map_err(|denial| denial.reason)
+}
+
+#[test]
+fn growth_is_set_aside_at_once_and_a_shrink_frees_nothing_until_the_agent_says_so() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.run(gib(8));
+    assert_eq!(
+        [resize(&mut c, id, 24), resize(&mut c, id, 20), resize(&mut c, id, 4)],
+        [Err(Reason::NoRoom), Ok(()), Err(Reason::Busy)]
+    );
+    let waiter = c.submit(0, gib(8));
+    assert_eq!(c.state(waiter), Waiting);
+    c.send(0, FromAgent::Resized(id, Err(Reason::NoRoom.because("an outsider came"))));
+    assert_eq!(c.state(waiter), Offered);
+
+    let (next, mut shrunk) = (c.submit(0, gib(10)), c.lease(id));
+    resize(&mut c, id, 4).unwrap();
+    c.read(0);
+    assert_eq!(c.state(next), Waiting);
+    shrunk.set_budgets([Mib::gib(4)]);
+    c.send(0, FromAgent::Lease(Box::new(shrunk)));
+    assert_eq!(c.state(next), Offered);
+}
+
+#[test]
+fn a_reconnect_settles_a_resize_at_the_agents_figure() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.run(gib(8));
+    resize(&mut c, id, 20).unwrap();
+    c.disconnect(0);
+    c.hello(0, vec![c.lease(id)]);
+    c.read(0);
+    c.run(gib(15));
+    assert_eq!(resize(&mut c, id, 4), Ok(()));
 }

@@ -1,4 +1,6 @@
-//! Puts waits and refusals into words. The caller adds the program's name and prints them.
+//! Puts waits, refusals and verdicts into words. The caller adds the program's name and prints them.
+
+mod verdict;
 
 use std::fmt;
 
@@ -7,6 +9,8 @@ use crate::{
     DeviceSelector, DeviceStatus, Invalid, Memory, Mib, Obstacle, Refusal, Request, Seat, Wait, WallTime,
     format_duration,
 };
+
+pub use verdict::{overuse, verdict, waste};
 
 /// How many holders, and how many outside processes, an explanation names on one card.
 const NAMED: usize = 5;
@@ -163,8 +167,9 @@ pub fn refusal(request: &Request, refusal: &Refusal) -> Message {
         Refusal::Nested { parent, room } => {
             let smaller = room.map(|room| format!(", or ask for --mem {}", room.flag_at_most())).unwrap_or_default();
             Message::new(format!(
-                "this command runs inside lease {parent}, and only that lease's end could make room for {}.",
-                wanted(request)
+                "this command runs inside lease {parent}, and only that lease's end could make room for {}{}.",
+                wanted(request),
+                within(request)
             ))
             .hint(format!("run it without `gpulease acquire` to share that lease's budget{smaller}"))
         }
@@ -176,7 +181,10 @@ fn within(request: &Request) -> String {
     let list = |entries: &[DeviceSelector]| entries.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
     let ids = (!request.gpu_ids.is_empty()).then(|| format!("--gpu-ids {}", list(&request.gpu_ids)));
     let model = request.model.as_ref().map(|model| format!("--model {model}"));
-    let visible = request.visible.as_ref().map(|visible| format!("CUDA_VISIBLE_DEVICES={}", list(visible)));
+    let visible = request.visible.as_deref().map(|visible| match visible {
+        [] => "a CUDA_VISIBLE_DEVICES that names none".to_owned(),
+        _ => format!("CUDA_VISIBLE_DEVICES={}", list(visible)),
+    });
     let filters: Vec<String> = [ids, model, visible].into_iter().flatten().collect();
     if filters.is_empty() { String::new() } else { format!(" within {}", filters.join(" and ")) }
 }

@@ -1,0 +1,84 @@
+//! Catches what gets around the guard. It goes by NVML's figures alone, and stops a job only to keep another's promise.
+
+use std::time::Duration;
+
+use gpulease_core::accounting::Account;
+use gpulease_core::hold::{Overuse, ToWrapper};
+use gpulease_core::{DeviceReading, DeviceUuid, EndReason, LeaseId, Mib, Reading, Tick};
+
+use super::{Action, Core, Journal, Stay};
+
+/// The driver's rounding, and a pool's last step, can take a well-behaved job this far past its budget.
+pub(super) const SLACK: Mib = Mib(64);
+
+/// NVML's calls are not atomic, so harm must show in readings this far apart.
+const CONFIRM_AFTER: Duration = Duration::from_millis(900);
+
+/// A time during which a lease is over its budget.
+#[derive(Debug, Default)]
+pub(super) struct Episode {
+    /// Whether the last warning spoke of harm. `None` before the first.
+    warned: Option<bool>,
+    harming_since: Option<Tick>,
+}
+
+impl Stay {
+    pub(super) fn budget_on(&self, card: &DeviceUuid) -> Mib {
+        self.tenancy.lease.seats.iter().find(|seat| seat.uuid == *card).map_or(Mib::ZERO, |seat| seat.budget)
+    }
+}
+
+impl<J: Journal> Core<J> {
+    pub(super) fn watch_budgets(&mut self, reading: &Reading, now: Tick) {
+        let mut found: Vec<(LeaseId, Overuse)> =
+            reading.devices.iter().flat_map(|card| self.overuse_on(card)).collect();
+        found.sort_by_key(|(_, overuse)| (overuse.harms, overuse.used - overuse.budget));
+        let mut condemned = Vec::new();
+        for (id, stay) in &mut self.stays {
+            let Some(&(_, overuse)) = found.iter().rfind(|(own, _)| own == id) else {
+                stay.episode = Episode::default();
+                continue;
+            };
+            let episode = &mut stay.episode;
+            episode.harming_since = overuse.harms.then(|| episode.harming_since.unwrap_or(now));
+            let confirmed = episode.harming_since.is_some_and(|since| now.since(since) >= CONFIRM_AFTER);
+            let stops = confirmed && self.confined_to.is_none_or(|uid| uid == stay.tenancy.lease.ticket.owner.uid);
+            if stay.connected && (episode.warned.is_none_or(|harms| !harms && confirmed) || stops) {
+                episode.warned = Some(confirmed);
+                self.actions.push(Action::Tell(*id, ToWrapper::Overuse(Overuse { harms: confirmed, ..overuse })));
+            }
+            if stops {
+                stay.tenancy.lease.oom = Some(overuse.into());
+                condemned.push(*id);
+            }
+        }
+        condemned.into_iter().for_each(|id| self.stop(id, EndReason::Overrun, now));
+    }
+
+    /// The leases that are over their budgets on a card. Only the worst is taken to do harm: stopping it may be enough.
+    fn overuse_on(&self, card: &DeviceReading) -> Vec<(LeaseId, Overuse)> {
+        let uuid = &card.device.uuid;
+        let held = || self.stays.iter().filter(|(_, stay)| stay.is_held());
+        let overuse = |(id, stay): (&LeaseId, &Stay)| {
+            let (used, budget) = (card.used_by(*id), stay.budget_on(uuid));
+            (used > budget + SLACK && stay.stop.is_none())
+                .then_some((*id, Overuse { index: card.device.index, used, budget, harms: false }))
+        };
+        let mut over: Vec<_> = held().filter_map(overuse).collect();
+        let Some((_, worst)) = over.iter_mut().max_by_key(|(_, overuse)| overuse.used - overuse.budget) else {
+            return over;
+        };
+
+        // Outside use that came after the last promise was made is no lease's fault.
+        let admissions = held()
+            .filter(|(_, stay)| stay.budget_on(uuid) > Mib::ZERO)
+            .filter_map(|(_, stay)| stay.admitted_on.as_ref());
+        let known = admissions.max_by_key(|(at, _)| *at).and_then(|(_, reading)| reading.device(uuid));
+        let outside = card.outside.min(known.map_or(Mib::ZERO, |card| card.outside));
+        let leaving: Mib = held().filter(|(_, stay)| stay.stop.is_some()).map(|(id, _)| card.used_by(*id)).sum();
+        let charged = Account::new(card, &self.claims_on(uuid)).leased + outside - leaving;
+        let unmet = held().any(|(id, stay)| stay.stop.is_none() && stay.budget_on(uuid) > card.used_by(*id));
+        worst.harms = unmet && charged > card.device.total - card.device.reserved;
+        over
+    }
+}

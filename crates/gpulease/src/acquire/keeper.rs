@@ -1,0 +1,284 @@
+//! The wrapper's side of the guard: it corrects overhead from NVML, passes on wishes to grow, and hands growth back.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use gpulease_core::hold::{Count, FromWrapper, Growth, Measure, Measured, Tally};
+use gpulease_core::{Cause, Lease, Mib, Oom, Seat, Tick};
+use gpulease_guard::counters::{Cell, Counters};
+use gpulease_host::guard::{self, CounterFile};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+
+/// Growth comes with this much to spare, and that much is kept when the rest is handed back.
+const SPARE: Mib = Mib(256);
+const HAND_BACK_AFTER: Duration = Duration::from_secs(10);
+
+/// A job that lives this long after a refusal has got over it. It leaves time to write a core dump.
+const RECOVERED_AFTER: Duration = Duration::from_secs(120);
+
+pub struct Keeper {
+    file: CounterFile,
+    bell: pipe::Receiver,
+    /// The guard's entry for `LD_PRELOAD`.
+    pub preload: OsString,
+    /// For each seat: what it never shrinks below by itself, and the most that it has held since `watched_since`.
+    bases: Vec<Mib>,
+    busiest: Vec<u64>,
+    watched_since: Tick,
+    growing: bool,
+    /// The first reading after the refusal of this number.
+    blame: (u64, Vec<Measure>),
+}
+
+/// What a context is taken to cost until NVML shows it. Larger cards have more processors, and so larger contexts.
+fn context_estimate(total: Mib, budget: Mib) -> Mib {
+    Mib((total.0 / 64).clamp(32, 512).min(budget.0 / 2))
+}
+
+/// As `cuDeviceGetUuid` gives it, or zero.
+fn raw_uuid(seat: &Seat) -> [u64; 2] {
+    let digits = seat.uuid.as_str().get(4..).unwrap_or_default().replace('-', "");
+    let number = u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32).unwrap_or(0);
+    [(number >> 64) as u64, number as u64].map(u64::to_be)
+}
+
+impl Keeper {
+    /// `totals` are the sizes of the lease's cards. An error says why the job must run unguarded.
+    pub fn start(base: &Path, lease: &Lease, totals: &[Mib]) -> Result<Keeper, String> {
+        let preload = guard::install(base)?;
+        let prepare = |counters: &Counters| {
+            for (at, (own, seat)) in counters.seats.iter().zip(&lease.seats).enumerate() {
+                own.uuid.iter().zip(raw_uuid(seat)).for_each(|(word, value)| word.store(value, SeqCst));
+                own.limit.store(seat.budget.bytes(), SeqCst);
+                own.ceiling.store(lease.ticket.request.max_memory.unwrap_or_default().bytes(), SeqCst);
+                own.estimate
+                    .store(context_estimate(totals.get(at).copied().unwrap_or(Mib::MAX), seat.budget).bytes(), SeqCst);
+            }
+        };
+        let unusable = |error| format!("its counters cannot be used ({error})");
+        let file = CounterFile::open(base, lease.id(), lease.seats.len(), prepare).map_err(unusable)?;
+        let bell = file.bell().and_then(pipe::Receiver::from_owned_fd_unchecked).map_err(unusable)?;
+        let (bases, watched_since) = (lease.budgets(), gpulease_host::now().tick);
+        Ok(Keeper {
+            busiest: vec![0; bases.len()],
+            file,
+            bell,
+            preload,
+            bases,
+            watched_since,
+            growing: false,
+            blame: (0, Vec::new()),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    fn counters(&self) -> Counters {
+        self.file.counters
+    }
+
+    /// Safe to cancel.
+    pub async fn rung(&mut self) {
+        while self.bell.read(&mut [0; 512]).await.is_err() {}
+    }
+
+    /// Whether any process of the job has used CUDA through the guard.
+    pub fn is_loaded(&self) -> bool {
+        self.counters().cells(0).next().is_some()
+    }
+
+    pub fn limits(&self) -> Vec<Mib> {
+        self.counters().seats.iter().map(|seat| Mib::from_bytes_up(seat.limit.load(SeqCst))).collect()
+    }
+
+    pub fn held(&self) -> Vec<Mib> {
+        (0..self.bases.len()).map(|seat| Mib::from_bytes_up(self.counters().total(seat))).collect()
+    }
+
+    pub fn peaks(&self) -> Vec<Mib> {
+        self.counters().seats.iter().map(|seat| Mib::from_bytes_up(seat.peak.load(SeqCst))).collect()
+    }
+
+    /// What to ask the agent for a process that has rung. `None` if the answer to an earlier question will serve.
+    pub fn question(&mut self) -> Option<FromWrapper> {
+        let wish = self.counters().seats.iter().zip(0..).find_map(|(own, seat)| {
+            let need =
+                Some(own.wanted.load(SeqCst)).filter(|need| *need > own.limit.load(SeqCst)).map(Mib::from_bytes_up)?;
+            Some(Growth { seat, need, want: need + SPARE.max(Mib(need.0 / 8)) })
+        });
+        match wish {
+            _ if self.growing => None,
+            Some(growth) => {
+                self.growing = true;
+                Some(FromWrapper::Grow(growth))
+            }
+            None => Some(self.count(true, true)),
+        }
+    }
+
+    /// A process that rang meanwhile, and still lacks room, asks again when it finds the limit raised.
+    pub fn on_growth(&mut self, granted: bool) -> FromWrapper {
+        self.growing = false;
+        self.watched_since = gpulease_host::now().tick;
+        self.counters().seats.iter().for_each(|seat| seat.wanted.store(0, SeqCst));
+        // A fresh measurement may yet show less overhead, and so make room.
+        let count = self.count(true, true);
+        if granted {
+            self.answer(self.counters().header.asked.load(SeqCst), false);
+        }
+        count
+    }
+
+    /// Lets those who wait go on without the agent's word.
+    pub fn give_up(&mut self) {
+        self.growing = false;
+        self.answer(self.counters().header.asked.load(SeqCst), true);
+    }
+
+    fn answer(&self, asked: u64, unsure: bool) {
+        let header = self.counters().header;
+        header.unsure.store(unsure.into(), SeqCst);
+        header.answered.fetch_max(asked, SeqCst);
+    }
+
+    /// Reports the window so far, and perhaps opens the next.
+    pub fn count(&self, urgent: bool, next_window: bool) -> FromWrapper {
+        let (counters, header) = (self.counters(), self.counters().header);
+        counters.sweep(None);
+        if next_window {
+            header.window_asked.store(header.asked.load(SeqCst), SeqCst);
+            header.window_epoch.store(header.epoch.load(SeqCst), SeqCst);
+            header.window.fetch_add(1, SeqCst);
+        }
+        let floor = |cell: &Cell| {
+            if !next_window {
+                return cell.low.load(SeqCst);
+            }
+            // Each mark is reset before the figure is read, so that a change in between is not missed.
+            let floor = cell.low.swap(u64::MAX, SeqCst);
+            cell.high.store(0, SeqCst);
+            cell.high.fetch_max(cell.allocated.load(SeqCst), SeqCst);
+            cell.low.fetch_min(cell.firm(), SeqCst);
+            floor.min(cell.firm())
+        };
+        let tally = |(seat, peak)| Tally {
+            floor: Mib::from_bytes_down(counters.sum(seat, floor)),
+            firm: Mib::from_bytes_down(counters.sum(seat, Cell::firm)),
+            peak,
+        };
+        let seats = self.peaks().into_iter().enumerate().map(tally).collect();
+        FromWrapper::Count(Count { window: header.window.load(SeqCst), urgent, seats })
+    }
+
+    /// Returns the answers for the agent.
+    pub fn on_measured(&mut self, measured: Measured) -> Vec<FromWrapper> {
+        let header = self.counters().header;
+        if measured.window != header.window.load(SeqCst) {
+            return vec![self.count(false, false)];
+        }
+        self.counters().sweep(None);
+        let asked = header.window_asked.load(SeqCst);
+        // A context that came or went during the reading spoils the comparison.
+        if header.window_epoch.load(SeqCst) != header.epoch.load(SeqCst) {
+            let again = asked > header.answered.load(SeqCst);
+            return [Some(self.count(false, true)), again.then(|| self.count(true, false))]
+                .into_iter()
+                .flatten()
+                .collect();
+        }
+        for (seat, measure) in measured.seats.iter().enumerate().take(self.bases.len()) {
+            measure.used.into_iter().for_each(|used| self.correct_overhead(seat, used.bytes()));
+        }
+        let refusals = header.refusals.load(SeqCst);
+        if self.blame.1.is_empty() || (refusals != self.blame.0 && asked == header.asked.load(SeqCst)) {
+            self.blame = (refusals, measured.seats);
+        }
+        if !self.growing {
+            self.answer(asked, false);
+        }
+        vec![self.count(false, true)]
+    }
+
+    /// Overhead is what NVML shows beyond the allocations. Those changed during the reading, so it is known only
+    /// within bounds, and is moved no further than they demand.
+    fn correct_overhead(&self, seat: usize, used: u64) {
+        let counters = self.counters();
+        let sum = |of: fn(&Cell) -> &std::sync::atomic::AtomicU64| counters.sum(seat, |cell| of(cell).load(SeqCst));
+        let (least, most) = (used.saturating_sub(sum(|cell| &cell.high)), used.saturating_sub(sum(|cell| &cell.low)));
+        let each = sum(|cell| &cell.overhead).max(least).min(most).checked_div(sum(|cell| &cell.contexts));
+        for cell in counters.cells(seat) {
+            cell.overhead.store(each.unwrap_or(0) * cell.contexts.load(SeqCst), SeqCst);
+            cell.measured.store(1, SeqCst);
+        }
+    }
+
+    /// Sets every seat's limit or none. `lasting` makes them the least that growth is handed back to.
+    pub fn set_limits(&mut self, budgets: &[Mib], lasting: bool) {
+        let (counters, before) = (self.counters(), self.limits());
+        counters.sweep(None);
+        let seats = || budgets.iter().zip(&before).enumerate();
+        if seats().all(|(seat, (new, old))| new >= old || counters.try_limit(seat, new.bytes())) {
+            seats().for_each(|(seat, (new, _))| _ = counters.try_limit(seat, new.bytes()));
+            self.bases.iter_mut().zip(budgets).filter(|_| lasting).for_each(|(base, budget)| *base = *budget);
+        } else {
+            seats().for_each(|(seat, (_, old))| _ = counters.try_limit(seat, old.bytes()));
+        }
+    }
+
+    /// Lowers the limits of seats whose growth has gone unused, and says whether it did.
+    pub fn hand_back(&mut self, now: Tick) -> bool {
+        let counters = self.counters();
+        for (seat, busiest) in self.busiest.iter_mut().enumerate() {
+            *busiest = counters.seats[seat].recent_peak.swap(0, SeqCst).max(counters.total(seat)).max(*busiest);
+        }
+        if self.growing || now.since(self.watched_since) < HAND_BACK_AFTER {
+            return false;
+        }
+        self.watched_since = now;
+        let mut shrunk = false;
+        for (seat, limit) in self.limits().into_iter().enumerate() {
+            let enough = (Mib::from_bytes_up(std::mem::take(&mut self.busiest[seat])) + SPARE).max(self.bases[seat]);
+            let grows = counters.seats[seat].ceiling.load(SeqCst) > 0;
+            shrunk |= grows
+                && (enough + SPARE < limit || (enough == self.bases[seat] && enough < limit))
+                && counters.try_limit(seat, enough.bytes());
+        }
+        shrunk
+    }
+
+    /// The refusal that a job which has just failed had not got over.
+    pub fn oom(&self, seats: &[Seat]) -> Option<Oom> {
+        let refusal = self
+            .counters()
+            .standing_refusal()
+            .filter(|it| gpulease_host::now().tick.since(Tick(it.at)) < RECOVERED_AFTER)?;
+        let [budget, held, overhead, asked] =
+            [refusal.limit, refusal.held, refusal.overhead, refusal.asked].map(Mib::from_bytes_up);
+        let measure = refusal.seat.and_then(|seat| self.blame.1.get(seat)).cloned().unwrap_or_default();
+        let cause = match refusal.seat {
+            None => Cause::OtherCard,
+            Some(_) if measure.capacity > Mib::ZERO && held + asked > measure.capacity => Cause::CardTooSmall,
+            Some(_) if refusal.by_driver => Cause::Others,
+            Some(_) => Cause::Budget,
+        };
+        let culprits = if cause == Cause::Others { measure.culprits } else { Vec::new() };
+        Some(Oom {
+            cause,
+            index: refusal.seat.and_then(|seat| seats.get(seat)).map(|seat| seat.index),
+            budget,
+            held,
+            overhead,
+            asked,
+            culprits,
+        })
+    }
+
+    pub fn close(&self) {
+        self.file.remove_if_unused();
+    }
+}

@@ -1,0 +1,176 @@
+//! `gpulease doctor`.
+
+pub mod probe;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use gpulease_client::Client;
+use gpulease_core::hold::HostInfo;
+use gpulease_core::text::{clean, count, escaped};
+use gpulease_core::wording::{Message, short_model};
+use gpulease_core::{DeviceStatus, Mib, NodeStatus};
+use gpulease_host::guard;
+use serde_json::json;
+
+use crate::cli::DataArgs;
+use crate::connect;
+use crate::exit::{Exit, FAILED, Failure};
+use crate::output::{self, Voice};
+use crate::site::Site;
+use probe::Findings;
+
+/// The probe leases up to this much: enough for any card's context.
+const PROBE_BUDGET: Mib = Mib(2048);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mark {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Default)]
+struct Report(Vec<(Mark, &'static str, Message)>);
+
+pub async fn run(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
+    let mut report = Report::default();
+    if let Err(failure) = examine(site, &mut report).await {
+        report.add(Mark::Fail, if failure.no_gpu { "driver" } else { "server" }, failure.message);
+    }
+    let healthy = report.0.iter().all(|(mark, ..)| *mark != Mark::Fail);
+    let word = |mark: &Mark| ["ok", "warn", "fail"][*mark as usize];
+    let text = if args.json {
+        let check = |(mark, name, message): &(Mark, &str, Message)| json!({ "check": name, "result": word(mark), "text": message.headline, "hint": message.hint });
+        format!("{:#}\n", json!({ "healthy": healthy, "checks": report.0.iter().map(check).collect::<Vec<_>>() }))
+    } else {
+        let line = |(mark, name, message): &(Mark, &str, Message)| {
+            let hint = message.hint.as_ref().map(|hint| format!("{:19}hint: {}\n", "", escaped(hint)));
+            format!("{:6}{name:13}{}\n{}", word(mark), escaped(&message.headline), hint.unwrap_or_default())
+        };
+        report.0.iter().map(line).collect()
+    };
+    output::print(&text).map(|exit| if healthy { exit } else { Exit::Code(FAILED) })
+}
+
+impl Report {
+    fn add(&mut self, mark: Mark, check: &'static str, message: Message) {
+        self.0.push((mark, check, message));
+    }
+
+    fn ok(&mut self, check: &'static str, text: String) {
+        self.add(Mark::Ok, check, Message::new(text));
+    }
+}
+
+async fn own_node(client: &Client, host: &HostInfo) -> Result<NodeStatus, Failure> {
+    let node = client.nodes().await?.into_iter().find(|node| node.name == host.node && node.up);
+    node.ok_or_else(|| Failure::failed(format!("the coordinator does not have node {} as connected", host.node)))
+}
+
+async fn examine(site: &Site, report: &mut Report) -> Result<(), Failure> {
+    let (client, host) = connect::describe(site, Voice { quiet: false }).await?;
+    let node = own_node(&client, &host).await?;
+    report.ok("server", format!("{}'s, version {}, serves node {}", host.user, host.version, host.node));
+    if let Some(fault) = node
+        .driver_fault
+        .as_deref()
+        .or(node.devices.is_empty().then_some("the driver reports no GPU, or is not answering"))
+    {
+        return Err(Failure::no_gpu(fault));
+    }
+    report.ok(
+        "driver",
+        format!("NVML shows {}", count(node.devices.len(), if node.simulated { "simulated card" } else { "card" })),
+    );
+    for card in &node.devices {
+        let name = format!("GPU {} ({})", card.device.index, short_model(&card.device.model));
+        match card.state.reason() {
+            None => report.ok("card", format!("{name}: {} to lease, {} available", card.capacity, card.available)),
+            Some(reason) => report.add(Mark::Fail, "card", Message::new(format!("{name}: {reason}"))),
+        }
+    }
+    if let Err(why) = guard::install(&site.base) {
+        report.add(Mark::Fail, "guard", Message::new(format!("jobs run under the watchdog alone: {why}")));
+        return Ok(());
+    }
+    match node.devices.iter().max_by_key(|card| card.available).filter(|card| card.available >= Mib(256)) {
+        Some(card) => try_guard(site, &client, &host, card, report).await,
+        None => {
+            report.add(
+                Mark::Warn,
+                "guard",
+                Message::new("not tried, since no card has room for the probe").hint("run this again when one has"),
+            );
+            Ok(())
+        }
+    }
+}
+
+/// Runs the probe as any job is run, with no more than half of the room, so that only the guard can refuse it.
+async fn try_guard(
+    site: &Site,
+    client: &Client,
+    host: &HostInfo,
+    card: &DeviceStatus,
+    report: &mut Report,
+) -> Result<(), Failure> {
+    let (budget, index) = (PROBE_BUDGET.min(Mib(card.available.0 / 2)), card.device.index);
+    let cannot = |error: std::io::Error| Failure::failed(format!("cannot run the probe: {error}"));
+    let program = std::env::current_exe().map_err(cannot)?;
+    let mut wrapper = Command::new(&program);
+    wrapper.args(["acquire", "-q", "--no-wait", "--time=1m", "--grace=1s", "--name=gpulease doctor"]);
+    wrapper
+        .args([format!("--mem={}M", budget.0), format!("--gpu-ids={}", card.device.uuid)])
+        .arg("--")
+        .arg(&program)
+        .arg("probe");
+    wrapper.envs(site.variables()).env_remove("CUDA_VISIBLE_DEVICES");
+    let mut wrapper =
+        wrapper.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(cannot)?;
+    let mut line = String::new();
+    wrapper.stdout.iter_mut().for_each(|stdout| _ = BufReader::new(stdout).read_line(&mut line));
+    let findings = serde_json::from_str::<Result<Findings, String>>(&line).ok();
+    client.describe().await.ok();
+    let node = own_node(client, host).await;
+    let seen = match &findings {
+        Some(Ok(findings)) => Some(client.lease(findings.lease.parse()?).await),
+        _ => None,
+    };
+    let said = wrapper.wait_with_output().map_err(cannot)?.stderr;
+
+    match findings.unwrap_or_else(|| Err(clean(String::from_utf8_lossy(&said).trim_start_matches("gpulease: "), 300))) {
+        Ok(Findings { total, free, code: 2, .. }) if total == budget => {
+            let context = total - free;
+            report.ok(
+                "guard",
+                format!(
+                    "a {budget} lease saw GPU {index} as that large, with {context} of context, and was refused more"
+                ),
+            );
+        }
+        Ok(Findings { total, code, .. }) => {
+            let text = format!(
+                "it does not hold: a {budget} lease saw GPU {index} as {total}, and asking for more gave CUDA code {code}"
+            );
+            report.add(
+                Mark::Fail,
+                "guard",
+                Message::new(text).hint(
+                    "jobs are still held by the watchdog; look for another library in LD_PRELOAD or /etc/ld.so.preload",
+                ),
+            );
+        }
+        Err(cause) => report.add(Mark::Fail, "guard", Message::new(format!("the probe failed: {cause}"))),
+    }
+    if let Some(lease) = seen.transpose()? {
+        let attributable = node?.devices.iter().any(|now| now.device.uuid == card.device.uuid && now.attributable);
+        if attributable && lease.seats.iter().any(|seat| seat.used > Mib::ZERO) {
+            report.ok("attribution", "the driver says what each process uses".to_owned());
+        } else {
+            let text = "the driver does not say what each process uses, so the guard's count stands in and the watchdog is blind";
+            report.add(Mark::Warn, "attribution", Message::new(text).hint("run the server outside any container"));
+        }
+    }
+    Ok(())
+}

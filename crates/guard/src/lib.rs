@@ -1,0 +1,30 @@
+//! The guard: a library that is preloaded into a job and refuses CUDA allocations past the lease's budget.
+//!
+//! [`counters`] is the memory that a lease's processes and its wrapper share. The rest runs only inside jobs: `build.rs`
+//! compiles it with a bare `rustc`, with no dependency and no standard library.
+//!
+//! It is inert until CUDA is first used, hooks no kernel launch, holds no lock that a SIGKILL could strand, and passes
+//! calls through whenever it cannot keep its books.
+
+#![no_std]
+#![allow(unsafe_code)]
+
+extern crate alloc;
+
+pub mod counters;
+#[cfg(target_arch = "x86_64")]
+#[doc(hidden)]
+pub mod preload;
+
+/// Names the lease's counters. Its doorbell, a FIFO, has the same name with [`BELL_SUFFIX`].
+pub const COUNTERS_VARIABLE: &core::ffi::CStr = c"GPULEASE_GUARD";
+pub const BELL_SUFFIX: &str = ".bell";
+
+/// The guard itself, and an empty library for 32-bit programs to load in its place. `None` where there is no guard.
+#[cfg(all(not(preload), target_arch = "x86_64"))]
+pub const LIBRARIES: Option<[&[u8]; 2]> = Some([
+    include_bytes!(concat!(env!("OUT_DIR"), "/guard.so")),
+    include_bytes!(concat!(env!("OUT_DIR"), "/empty32.so")),
+]);
+#[cfg(not(target_arch = "x86_64"))]
+pub const LIBRARIES: Option<[&[u8]; 2]> = None;

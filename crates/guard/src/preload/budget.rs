@@ -1,0 +1,257 @@
+//! Charges against the lease's budget, and what happens before a refusal.
+
+use alloc::boxed::Box;
+use alloc::ffi::CString;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use super::books::{Books, Charge, Place};
+use super::sys::{self, Lock};
+use super::{Code, OUT_OF_MEMORY, driver};
+use crate::counters::{Cell, Counters, Refusal, raise};
+
+/// The longest that one allocation waits for the wrapper, in milliseconds.
+const PATIENCE: u64 = 1000;
+/// After an answer that changed nothing, and after none at all, the wrapper is left alone for this long.
+const QUIET: (u64, u64) = (100, 5000);
+
+const UNTRIED: usize = 0;
+const ATTACHING: usize = 1;
+const OFF: usize = 2;
+/// One of the above, or the address of the [`Guard`].
+static STATE: AtomicUsize = AtomicUsize::new(UNTRIED);
+
+/// This process's part in its lease.
+pub struct Guard {
+    pub counters: Counters,
+    slot: usize,
+    cells: &'static [Cell],
+    bell: CString,
+    pub books: Lock<Books>,
+    /// A pool or a graph may have given memory back that is still charged.
+    pub may_have_shrunk: AtomicBool,
+    pub charges_managed: bool,
+    /// The refusal that this process's next success shows the job to have got over.
+    refusal: AtomicU64,
+    quiet_until: AtomicU64,
+    unsure: AtomicBool,
+}
+
+/// A charge that is made, for an allocation that is yet to be.
+#[must_use]
+pub struct Reserved {
+    pub charge: Charge,
+    total: u64,
+}
+
+impl Guard {
+    /// `None` if there are no counters to keep, in which case every call passes through.
+    pub fn get() -> Option<&'static Guard> {
+        loop {
+            match STATE.load(Acquire) {
+                UNTRIED if STATE.compare_exchange(UNTRIED, ATTACHING, Acquire, Relaxed).is_ok() => {
+                    STATE.store(Guard::attach().map_or(OFF, |guard| Box::into_raw(Box::new(guard)) as usize), Release);
+                }
+                UNTRIED | ATTACHING => _ = sys::sched_yield(),
+                OFF => return None,
+                // SAFETY: it was leaked just above.
+                address => return Some(unsafe { &*(address as *const Guard) }),
+            }
+        }
+    }
+
+    #[cold]
+    fn attach() -> Option<Guard> {
+        /// The parent's slot and allocations are not the child's, and its lock may be held by a thread that is gone.
+        extern "C" fn forget() {
+            STATE.store(UNTRIED, Relaxed);
+        }
+        let path = sys::variable(crate::COUNTERS_VARIABLE).filter(|_| sys::after_fork(forget))?;
+        let bell = CString::new([path.to_bytes(), crate::BELL_SUFFIX.as_bytes()].concat()).ok()?;
+        let counters = sys::map_counters(path)?;
+        let slot = counters.claim()?;
+        Some(Guard {
+            counters,
+            slot,
+            cells: counters.slot(slot),
+            bell,
+            books: Lock::new(Books::default()),
+            may_have_shrunk: AtomicBool::new(false),
+            charges_managed: sys::variable(c"GPULEASE_CHARGE_MANAGED") != Some(c"0"),
+            // A process that starts after a refusal and succeeds is the job trying again.
+            refusal: AtomicU64::new(counters.header.standing.load(SeqCst)),
+            quiet_until: AtomicU64::new(0),
+            unsure: AtomicBool::new(false),
+        })
+    }
+
+    pub fn cell(&self, seat: usize) -> &Cell {
+        &self.cells[seat]
+    }
+
+    /// Goes by UUID, since the job may have changed `CUDA_VISIBLE_DEVICES`. With no UUID, it goes by position.
+    pub fn place_of(&self, device: i32) -> Place {
+        self.books.with(|books| books.places.get(&device).copied()).unwrap_or_else(|| {
+            let uuids = || self.counters.seats.iter().map(|seat| seat.uuid.each_ref().map(|half| half.load(Relaxed)));
+            let Some(uuid) = driver::uuid(device).filter(|_| uuids().all(|uuid| uuid != [0; 2])) else {
+                return usize::try_from(device).ok().filter(|seat| *seat < self.cells.len());
+            };
+            let place = uuids().position(|own| own == uuid);
+            self.books.with(|books| books.places.insert(device, place));
+            place
+        })
+    }
+
+    pub fn limit(&self, seat: usize) -> u64 {
+        self.counters.seats[seat].limit.load(SeqCst)
+    }
+
+    pub fn try_reserve(&self, charge: Charge, allowance: u64) -> Option<Reserved> {
+        let total =
+            self.counters.try_charge(charge.seat, self.cell(charge.seat), charge.bytes, charge.soft, allowance)?;
+        Some(Reserved { charge, total })
+    }
+
+    /// Charges `bytes`, or refuses them. Within the budget this makes no system call.
+    pub fn reserve(&self, place: Place, bytes: u64, soft: bool) -> Result<Reserved, Code> {
+        let charge = place.map(|seat| Charge { seat, bytes, soft });
+        let reserved = charge.and_then(|charge| self.try_reserve(charge, 0).or_else(|| self.make_room(charge)));
+        reserved.ok_or_else(|| self.refuse(place, bytes, false))
+    }
+
+    /// Takes back what dead processes and idle pools hold, then asks the wrapper for growth or a fresh measurement.
+    #[cold]
+    pub fn make_room(&self, charge: Charge) -> Option<Reserved> {
+        self.tidy(true);
+        let (seat, deadline) = (&self.counters.seats[charge.seat], sys::now() + PATIENCE);
+        let mut limit_when_asked = None;
+        loop {
+            // With no agent to measure it, a context's estimate must not be why a job fails.
+            let guess = |cell: &Cell| if cell.measured.load(SeqCst) == 0 { cell.overhead.load(SeqCst) } else { 0 };
+            let guessed = self.counters.sum(charge.seat, guess);
+            let unsure = limit_when_asked.is_some() && self.unsure.load(Relaxed);
+            let allowance = if unsure { guessed } else { 0 };
+            // Another process's charge may be about to be taken back.
+            let attempt = |_| self.try_reserve(charge, allowance).or_else(|| None.filter(|_| sys::sched_yield() == 0));
+            if let Some(reserved) = (0..3).find_map(attempt) {
+                return Some(reserved);
+            }
+            let (limit, ceiling) = (seat.limit.load(SeqCst), seat.ceiling.load(SeqCst));
+            let needed = self.counters.total(charge.seat).saturating_add(charge.bytes);
+            let overhead = self.counters.sum(charge.seat, |cell| cell.overhead.load(SeqCst));
+            let hopeless = needed.saturating_sub(overhead) > limit.max(ceiling);
+            // It asks again only if the limit has grown and a sibling has taken the growth.
+            if hopeless || limit_when_asked.replace(limit).is_some_and(|before| limit <= before) {
+                return None;
+            }
+            let may_grow = ceiling > limit;
+            if may_grow {
+                raise(&seat.wanted, needed.min(ceiling));
+            }
+            self.consult(deadline, may_grow || guessed > 0);
+        }
+    }
+
+    pub fn tidy(&self, trim: bool) {
+        self.books.with(|_| self.counters.sweep(Some(self.slot)));
+        self.settle_pools(trim);
+        self.settle_graphs(trim);
+    }
+
+    /// Rings for the wrapper, and waits until it has answered or the deadline has come.
+    fn consult(&self, deadline: u64, pressing: bool) {
+        let (header, unanswered) = (self.counters.header, self.unsure.load(Relaxed));
+        if sys::now() < self.quiet_until.load(Relaxed) && (unanswered || !pressing) {
+            return;
+        }
+        let number = header.asked.fetch_add(1, SeqCst) + 1;
+        let answered = || header.answered.load(SeqCst) >= number;
+        let heard = sys::ring(&self.bell);
+        while heard && !answered() && sys::now() < deadline {
+            sys::nap();
+        }
+        self.unsure.store(!answered() || header.unsure.load(SeqCst) != 0, Relaxed);
+        self.quiet_until.store(sys::now() + if answered() { QUIET.0 } else { QUIET.1 }, Relaxed);
+    }
+
+    /// Has the cards read now: to learn what a new context costs, or who filled the card.
+    pub fn have_measured(&self, pressing: bool) {
+        self.consult(sys::now() + PATIENCE, pressing);
+    }
+
+    #[cold]
+    pub fn refuse(&self, place: Place, asked: u64, by_driver: bool) -> Code {
+        let figure = |of: &dyn Fn(usize) -> u64| place.map_or(0, of);
+        let number = self.counters.log_refusal(Refusal {
+            seat: place,
+            by_driver,
+            asked,
+            held: figure(&|seat| self.counters.total(seat)),
+            overhead: figure(&|seat| self.counters.sum(seat, |cell| cell.overhead.load(SeqCst))),
+            limit: figure(&|seat| self.limit(seat)),
+            at: sys::now(),
+        });
+        self.refusal.store(number, Relaxed);
+        if by_driver {
+            self.have_measured(true);
+        }
+        OUT_OF_MEMORY
+    }
+
+    pub fn refund(&self, charge: Charge) {
+        self.cell(charge.seat).subtract(charge.bytes, charge.soft);
+    }
+
+    /// Moves a charge to what the driver says, whatever the limit.
+    pub fn adjust(&self, seat: usize, from: u64, to: u64, soft: bool) {
+        let cell = self.cell(seat);
+        if to >= from {
+            cell.add(to - from, soft);
+            raise(&cell.high, cell.allocated.load(Relaxed));
+        } else {
+            cell.subtract(from - to, soft);
+        }
+    }
+
+    /// Gives the charge back if the driver failed, and says whether it succeeded.
+    pub fn concluded(&self, reserved: &Reserved, code: Code) -> bool {
+        if code != 0 {
+            self.refund(reserved.charge);
+        }
+        if code == OUT_OF_MEMORY {
+            self.refuse(Some(reserved.charge.seat), reserved.charge.bytes, true);
+        }
+        code == 0
+    }
+
+    /// Notes an allocation that the job now has.
+    pub fn succeeded(&self, reserved: &Reserved) {
+        let seat = &self.counters.seats[reserved.charge.seat];
+        raise(&seat.peak, reserved.total);
+        raise(&seat.recent_peak, reserved.total);
+        if self.refusal.load(Relaxed) != 0 {
+            self.counters.header.standing.compare_exchange(self.refusal.swap(0, Relaxed), 0, SeqCst, SeqCst).ok();
+        }
+    }
+
+    /// Reserves, calls the driver, and has `keep` enter the result in the books.
+    pub fn allocate(
+        &self,
+        place: Place,
+        bytes: u64,
+        soft: bool,
+        real: impl FnOnce() -> Code,
+        keep: impl FnOnce(&mut Books, Charge),
+    ) -> Code {
+        let reserved = match self.reserve(place, bytes, soft) {
+            Ok(reserved) => reserved,
+            Err(code) => return code,
+        };
+        let code = real();
+        if self.concluded(&reserved, code) {
+            self.books.with(|books| keep(books, reserved.charge));
+            self.succeeded(&reserved);
+        }
+        code
+    }
+}

@@ -1,0 +1,88 @@
+//! Memory that belongs to a context: linear, pitched, managed, and arrays.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::arrays::{Flat, Solid};
+use super::{Argument, hooks};
+use crate::preload::Code;
+use crate::preload::books::{Block, Charge, Key, Owner};
+use crate::preload::budget::Guard;
+use crate::preload::driver::ask;
+
+hooks! {
+    [cuMemAlloc_v2](address: Argument<u64>, bytes: u64) |guard, real| guard.in_context(bytes, false, real, || Key::Address(address.get()));
+    [cuMemAllocManaged](address: Argument<u64>, bytes: u64, flags: u32) |guard, real| match guard.charges_managed {
+        true => guard.in_context(bytes, true, real, || Key::Address(address.get())),
+        false => real(),
+    };
+    [cuMemAllocPitch_v2](address: Argument<u64>, pitch: Argument<u64>, width: u64, height: u64, element: u32)
+        |guard, real| guard.pitched(address, pitch, width, height, real);
+    [cuMemFree_v2](address: u64) |guard, real| guard.free(Key::Address(address), real);
+
+    [cuArrayCreate_v2](array: Argument<u64>, shape: Argument<Flat>)
+        |guard, real| guard.in_context(shape.get().bytes(), false, real, || Key::Array(array.get()));
+    [cuArray3DCreate_v2](array: Argument<u64>, shape: Argument<Solid>)
+        |guard, real| guard.in_context(shape.get().bytes(1), false, real, || Key::Array(array.get()));
+    [cuMipmappedArrayCreate](array: Argument<u64>, shape: Argument<Solid>, levels: u32)
+        |guard, real| guard.in_context(shape.get().bytes(levels), false, real, || Key::Array(array.get()));
+    [cuArrayDestroy, cuMipmappedArrayDestroy](array: u64) |guard, real| guard.free(Key::Array(array), real);
+}
+
+impl Guard {
+    fn in_context(&self, bytes: u64, soft: bool, real: impl FnOnce() -> Code, key: impl FnOnce() -> Key) -> Code {
+        let Some((context, place)) = (bytes > 0).then(|| self.current()).flatten() else { return real() };
+        self.allocate(place, bytes, soft, real, |books, charge| {
+            // If the address is still in the books, it was freed by a route that no hook sees.
+            if let Some(Block { charge, owner: Owner::Context(_) }) =
+                books.blocks.insert(key(), Block { charge, owner: Owner::Context(context) })
+            {
+                self.refund(charge);
+            }
+        })
+    }
+
+    /// The padding is known only after the call, and can be far more than the rows themselves.
+    fn pitched(
+        &self,
+        address: Argument<u64>,
+        pitch: Argument<u64>,
+        width: u64,
+        height: u64,
+        real: impl FnOnce() -> Code,
+    ) -> Code {
+        let code = self.in_context(width.saturating_mul(height), false, real, || Key::Address(address.get()));
+        let block = || self.books.with(|books| books.blocks.get(&Key::Address(address.get())).copied());
+        let Some(Block { charge, owner }) = (code == 0).then(block).flatten() else { return code };
+        let bytes = pitch.get().saturating_mul(height).max(charge.bytes);
+        let padding = Charge { bytes: bytes - charge.bytes, ..charge };
+        let Some(reserved) = self.try_reserve(padding, 0).or_else(|| self.make_room(padding)) else {
+            self.free(Key::Address(address.get()), || (!ask!(cuMemFree_v2(address.get() => u64))).into());
+            return self.refuse(Some(charge.seat), bytes, false);
+        };
+        self.books.with(|books| {
+            books.blocks.insert(Key::Address(address.get()), Block { charge: Charge { bytes, ..charge }, owner })
+        });
+        self.succeeded(&reserved);
+        code
+    }
+
+    /// The block leaves the books before the driver frees it, since another thread may at once be given the same
+    /// address. It leaves the counters after, so that they never show less than the card holds.
+    pub(super) fn free(&self, key: Key, real: impl FnOnce() -> Code) -> Code {
+        let block = self.books.with(|books| books.blocks.remove(&key));
+        let code = real();
+        match block {
+            None => {}
+            Some(block) if code != 0 => _ = self.books.with(|books| books.blocks.insert(key, block)),
+            Some(Block { charge, owner: Owner::Pool(pool) }) => {
+                self.books.with(|books| {
+                    books.pools.get_mut(&pool).map(|it| it.in_use = it.in_use.saturating_sub(charge.bytes))
+                });
+                self.may_have_shrunk.store(true, Relaxed);
+                self.settle_pool(pool, 0);
+            }
+            Some(block) => self.refund(block.charge),
+        }
+        code
+    }
+}

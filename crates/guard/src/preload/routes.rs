@@ -1,0 +1,134 @@
+//! The three routes to the driver.
+//!
+//! A program that is linked against it finds the guard's exports first. One that uses `dlsym`, or the driver's own
+//! resolver, is given the real answer unless that is the address of a hooked function. Going by address picks the
+//! right version and stream variant with no table of versions.
+
+use core::ffi::{CStr, c_char};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::hooks::{self, Hook};
+use super::sys::weak;
+use super::{Code, driver, elf};
+
+type Lookup = extern "C" fn(usize, *const c_char) -> usize;
+const RTLD_DEFAULT: usize = 0;
+const RTLD_NEXT: usize = usize::MAX;
+
+/// glibc tells who is asking by the return address, so the real `dlsym` must be reached by a jump and not by a call.
+#[unsafe(naked)]
+#[cfg_attr(preload, unsafe(no_mangle))]
+pub unsafe extern "C" fn dlsym(handle: usize, name: *const c_char) -> usize {
+    core::arch::naked_asm!(
+        "endbr64", "push rdi", "push rsi", "sub rsp, 8", "call {choose}", "add rsp, 8", "pop rsi", "pop rdi", "jmp rax",
+        choose = sym choose
+    )
+}
+
+/// Every process that the job starts comes through here, some before their C library is ready. So for names that are
+/// not CUDA's it calls nothing but `dlvsym`.
+extern "C" fn choose(handle: usize, name: *const c_char) -> Lookup {
+    // SAFETY: a name is a string, so a byte follows any that is not NUL.
+    let maybe_cuda = !name.is_null() && unsafe { *name as u8 == b'c' && *name.add(1) as u8 == b'u' };
+    match maybe_cuda.then(|| named(name)).flatten() {
+        None => real_dlsym(),
+        // A search of all libraries finds the guard's export by itself, which is right only if the driver has one too.
+        Some(hook) if handle == RTLD_DEFAULT || handle == RTLD_NEXT => {
+            if hook.real.address().is_some() {
+                real_dlsym()
+            } else {
+                look_past_guard
+            }
+        }
+        Some(_) => look_in_library,
+    }
+}
+
+fn named(name: *const c_char) -> Option<&'static Hook> {
+    // SAFETY: the caller of `dlsym` vouches for the string.
+    let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+    hooks::all().find(|hook| hook.real.name.as_bytes() == name)
+}
+
+extern "C" fn look_past_guard(_: usize, name: *const c_char) -> usize {
+    // This must stay a call, so that "next" means after the guard.
+    core::hint::black_box(real_dlsym()(RTLD_NEXT, name))
+}
+
+extern "C" fn look_in_library(handle: usize, name: *const c_char) -> usize {
+    let found = real_dlsym()(handle, name);
+    let Some(hook) = named(name).filter(|_| found != 0) else { return found };
+    match hook.real.address() {
+        Some(real) if real == found => hook.address(),
+        None if found == hook.address() => look_past_guard(handle, name),
+        _ => found,
+    }
+}
+
+fn real_dlsym() -> Lookup {
+    static REAL: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn nothing(_: usize, _: *const c_char) -> usize {
+        0
+    }
+    let mut address = REAL.load(Relaxed);
+    if address == 0 {
+        let dlvsym = weak!("dlvsym");
+        if dlvsym != 0 {
+            // SAFETY: that is the signature of `dlvsym`.
+            let dlvsym = unsafe {
+                core::mem::transmute::<usize, extern "C" fn(usize, *const c_char, *const c_char) -> usize>(dlvsym)
+            };
+            address = dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr());
+        }
+        if address == 0 {
+            // Before glibc 2.34 both are in libdl, which a program may load long after the guard. The last library to
+            // define the name is the C library's, since preloads come first.
+            elf::find(|library| {
+                library.symbol(b"dlsym").filter(|it| *it != dlsym as *const () as usize).and_then(|it| {
+                    address = it;
+                    None::<()>
+                })
+            });
+        }
+        REAL.store(address, Relaxed);
+    }
+    // SAFETY: that is the signature of `dlsym`.
+    if address == 0 { nothing } else { unsafe { core::mem::transmute::<usize, Lookup>(address) } }
+}
+
+/// Replaces the resolver's answer if it is a hooked function, the resolver itself among them.
+pub(super) fn swap_resolved(code: Code, name: *const c_char, answer: *mut usize, version: i32, flags: u64) -> Code {
+    // SAFETY: the driver has just read the name, and written the answer.
+    let (Some(found), false) = (unsafe { answer.as_mut() }.filter(|found| code == 0 && **found != 0), name.is_null())
+    else {
+        return code;
+    };
+    let by_address = hooks::all().find(|hook| hook.real.address() == Some(*found));
+    // SAFETY: as above.
+    let hook = by_address.or_else(|| by_name(unsafe { CStr::from_ptr(name) }.to_bytes(), version, flags));
+    *found = hook.map_or(*found, Hook::address);
+    code
+}
+
+/// For a driver whose resolver hands out addresses that it does not export. Only calls that have had one signature
+/// since CUDA 3.2, or whose versions are known, are safe to take by name.
+fn by_name(base: &[u8], version: i32, flags: u64) -> Option<&'static Hook> {
+    const PER_THREAD_STREAM: u64 = 2;
+    let suffixes: &[&str] = match base {
+        b"cuGetProcAddress" => {
+            if version >= 12000 {
+                &["_v2"]
+            } else {
+                &[""]
+            }
+        }
+        _ if version < 3020 || !(base.starts_with(b"cuMem") || base.starts_with(b"cuDevice")) => &[],
+        _ if driver::exports(&[base, b"_v3"].concat()) => &[],
+        _ if flags == PER_THREAD_STREAM => &["_ptsz", "_v2", ""],
+        _ => &["_v2", ""],
+    };
+    let is = |hook: &Hook, suffix: &str| hook.real.name.as_bytes().strip_prefix(base) == Some(suffix.as_bytes());
+    let newest = suffixes.iter().find(|suffix| driver::exports(&[base, suffix.as_bytes()].concat()))?;
+    hooks::all().find(|hook| is(hook, newest))
+}

@@ -1,0 +1,181 @@
+//! The guard's files: the library that a job preloads, and the counters that its processes share.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpulease_core::LeaseId;
+use gpulease_guard::counters::Counters;
+use gpulease_guard::{BELL_SUFFIX, LIBRARIES};
+use rustix::fs::{CWD, FallocateFlags, Mode, fallocate, mkfifoat};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::folders;
+
+/// glibc's loader puts the processor's name here, so a 32-bit program finds an empty library of its own kind and
+/// complains of nothing. musl's expands nothing, finds no such file, and passes over it in silence.
+const PRELOADED: &str = "$PLATFORM/guard.so";
+const FOR_64_BITS: [&str; 4] = ["guard.so", "x86_64/guard.so", "haswell/guard.so", "xeon_phi/guard.so"];
+const FOR_32_BITS: [&str; 3] = ["i686/guard.so", "i586/guard.so", "i386/guard.so"];
+
+const COUNTERS: &str = "counters";
+
+/// Counters that nothing has used for this long, and that nothing holds, are a killed wrapper's.
+const ABANDONED_AFTER: Duration = Duration::from_secs(86_400);
+
+/// Puts the library on disk, and returns its entry for `LD_PRELOAD`. An error says why no job could load it.
+pub fn install(base: &Path) -> Result<OsString, String> {
+    let [guard, empty] = LIBRARIES.ok_or("there is no guard for this kind of processor")?;
+    if base.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
+        return Err("LD_PRELOAD cannot name a runtime folder with a space, colon or $ in its path".into());
+    }
+    let files: Vec<_> =
+        FOR_64_BITS.map(|name| (name, guard)).into_iter().chain(FOR_32_BITS.map(|name| (name, empty))).collect();
+    let dir = folders::install(base, "guard", &files).map_err(|error| error.to_string())?;
+    may_execute(&dir.join(FOR_64_BITS[0])).map_err(|_| "the runtime folder is mounted noexec")?;
+    Ok(dir.join(PRELOADED).into())
+}
+
+/// The loader would only warn, in every process of the job, and run it unguarded.
+fn may_execute(library: &Path) -> io::Result<()> {
+    let file = File::open(library)?;
+    // SAFETY: the mapping is new, and is gone before anything could use it.
+    unsafe {
+        Ok(munmap(mmap(std::ptr::null_mut(), 1, ProtFlags::READ | ProtFlags::EXEC, MapFlags::PRIVATE, &file, 0)?, 1)?)
+    }
+}
+
+/// An `LD_PRELOAD` with `guard` in place of any outer lease's. It goes last, since sanitizers insist on being first.
+pub fn preload_list(before: Option<&OsStr>, guard: Option<&OsStr>) -> Option<OsString> {
+    let entries = before.into_iter().flat_map(|list| list.as_bytes().split(|byte| b" :".contains(byte)));
+    let is_guard = |entry: &[u8]| entry.ends_with(PRELOADED.as_bytes());
+    let mut list = match before {
+        Some(before) if !entries.clone().any(is_guard) => vec![before.as_bytes()],
+        _ => entries.filter(|entry| !is_guard(entry)).collect(),
+    };
+    list.extend(guard.map(OsStr::as_bytes));
+    list.retain(|entry| !entry.is_empty());
+    (!list.is_empty()).then(|| OsString::from_vec(list.join(&b':')))
+}
+
+/// One lease's counters, as a wrapper holds them.
+pub struct CounterFile {
+    pub counters: Counters,
+    pub path: PathBuf,
+    /// Never closed, since the mapping relies on it. Each wrapper of the lease has a shared lock on it.
+    file: &'static File,
+}
+
+fn bell_of(path: &Path) -> PathBuf {
+    let mut bell = path.as_os_str().to_owned();
+    bell.push(BELL_SUFFIX);
+    bell.into()
+}
+
+fn map(file: File, length: usize, new_with_seats: Option<usize>) -> io::Result<(Counters, &'static File)> {
+    let file = Box::leak(Box::new(file));
+    // SAFETY: the mapping is of the whole file, and both are kept for the rest of the process.
+    let counters = unsafe {
+        let mapping =
+            mmap(std::ptr::null_mut(), length, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, &*file, 0)?;
+        Counters::at(mapping.cast(), length, file.as_raw_fd(), new_with_seats)
+    };
+    Ok((counters.ok_or_else(|| io::Error::other("they are another version's"))?, file))
+}
+
+impl CounterFile {
+    /// Joins the lease's counters, or makes them and has `prepare` fill them in before any other process can see them.
+    pub fn open(base: &Path, lease: LeaseId, seats: usize, prepare: impl Fn(&Counters)) -> io::Result<CounterFile> {
+        let path = folders::own(base, &[COUNTERS])?.join(lease.as_str());
+        loop {
+            if let Ok(file) = File::options().read(true).write(true).open(&path) {
+                file.lock_shared()?;
+                let about = file.metadata()?;
+                // Otherwise the last wrapper has just removed it.
+                if about.nlink() > 0 {
+                    return map(file, about.len() as usize, None).map(|(counters, file)| CounterFile {
+                        counters,
+                        path,
+                        file,
+                    });
+                }
+            }
+            let draft = path.with_extension(std::process::id().to_string());
+            let made = Self::make(&draft, seats, &prepare).and_then(|made| fs::hard_link(&draft, &path).map(|()| made));
+            fs::remove_file(draft).ok();
+            match made {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists && path.is_file() => {}
+                made => return made.map(|(counters, file)| CounterFile { counters, path, file }),
+            }
+        }
+    }
+
+    fn make(draft: &Path, seats: usize, prepare: impl Fn(&Counters)) -> io::Result<(Counters, &'static File)> {
+        let file = File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(draft)?;
+        let length = Counters::bytes_for(seats);
+        // On a full disk, a write to a hole would kill the job with SIGBUS.
+        if fallocate(&file, FallocateFlags::empty(), 0, length as u64).is_err() {
+            io::Write::write_all(&mut &file, &vec![0; length])?;
+        }
+        file.lock_shared()?;
+        map(file, length, Some(seats)).inspect(|(counters, _)| prepare(counters))
+    }
+
+    /// A FIFO that becomes readable when a process of the job wants help.
+    pub fn bell(&self) -> io::Result<OwnedFd> {
+        let path = bell_of(&self.path);
+        mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).ok();
+        Ok(File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?.into())
+    }
+
+    /// Removes the files, unless another wrapper or a process of the job still uses them.
+    pub fn remove_if_unused(&self) {
+        if self.file.try_lock().is_ok() && !has_live_slot(self.file) {
+            fs::remove_file(bell_of(&self.path)).ok();
+            fs::remove_file(&self.path).ok();
+        }
+    }
+}
+
+fn has_live_slot(file: &File) -> bool {
+    use rustix::process::{Flock, FlockType, fcntl_getlk};
+    !matches!(fcntl_getlk(file, &Flock::from(FlockType::WriteLock)), Ok(None))
+}
+
+/// Removes the counters that killed wrappers left.
+pub fn sweep(base: &Path) {
+    let files = folders::own(base, &[COUNTERS]).and_then(fs::read_dir).into_iter().flatten().flatten();
+    let is_old = |about: fs::Metadata| {
+        about.is_file() && about.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+    };
+    for path in files.filter(|file| file.metadata().is_ok_and(is_old)).map(|file| file.path()) {
+        if File::open(&path).is_ok_and(|file| file.try_lock().is_ok() && !has_live_slot(&file)) {
+            fs::remove_file(bell_of(&path)).ok();
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_preloads_stay_and_an_outer_guard_goes() {
+        let list =
+            |before: Option<&str>, guard: Option<&str>| preload_list(before.map(OsStr::new), guard.map(OsStr::new));
+        assert_eq!(list(Some("a.so b.so"), Some("g")), Some("a.so b.so:g".into()));
+        assert_eq!(list(Some("a.so:/x/$PLATFORM/guard.so b.so"), Some("g")), Some("a.so:b.so:g".into()));
+        assert_eq!(
+            [list(Some("/x/$PLATFORM/guard.so"), None), list(Some(""), None), list(None, None)],
+            [None, None, None]
+        );
+    }
+}

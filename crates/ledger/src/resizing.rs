@@ -1,0 +1,92 @@
+//! Changes to a running lease's budget (rule 9). Growth is set aside here first; a shrink is believed last.
+
+use gpulease_core::accounting::Account;
+use gpulease_core::hold::Growth;
+use gpulease_core::link::{Resize, ToAgent};
+use gpulease_core::{Denial, Lease, LeaseId, LeaseState, Memory, NodeName, Now, Reason, Seat, User};
+
+use crate::{Effects, Ledger};
+
+impl Ledger {
+    /// Starts a resize. If this succeeds, its outcome follows in [`Effects::resized`].
+    pub fn resize(
+        &mut self,
+        id: LeaseId,
+        memory: Memory,
+        caller: &User,
+        now: Now,
+        out: &mut Effects,
+    ) -> Result<(), Denial> {
+        let lease = self.controlled(id, caller)?;
+        self.check_resizable(&lease)?;
+        let budget = |seat: &Seat| {
+            let account = self.room_for(id, seat, now)?;
+            let budget = match memory {
+                Memory::All => account.available.max(seat.budget),
+                _ => account.size_of(memory),
+            };
+            if budget > seat.budget {
+                account.check_room(seat.index, budget)?;
+            }
+            Ok(budget)
+        };
+        let budgets: Vec<_> = lease.seats.iter().map(budget).collect::<Result<_, Denial>>()?;
+        // Here `all` is what there is, and does not close the card to others.
+        let memory = budgets.iter().min().filter(|_| memory == Memory::All).map_or(memory, |size| Memory::Mib(*size));
+        self.begin_resize(&lease, Resize { budgets, memory: Some(memory) }, out);
+        Ok(())
+    }
+
+    pub(crate) fn on_grow(&mut self, node: &NodeName, id: LeaseId, growth: Growth, now: Now, out: &mut Effects) {
+        let grown = |lease: Lease| {
+            self.check_resizable(&lease).ok()?;
+            let seat = lease.seats.get(growth.seat as usize)?;
+            let size =
+                growth.want.min(lease.ticket.request.max_memory?).min(self.room_for(id, seat, now).ok()?.available);
+            let mut budgets = lease.budgets();
+            budgets[growth.seat as usize] = size;
+            (size >= growth.need && size > seat.budget).then_some((lease, budgets))
+        };
+        match self.lease_on(node, id).and_then(grown) {
+            Some((lease, budgets)) => self.begin_resize(&lease, Resize { budgets, memory: None }, out),
+            None => out.messages.push((node.clone(), ToAgent::NoGrowth(id))),
+        }
+    }
+
+    pub(crate) fn end_resize(&mut self, id: LeaseId, outcome: Result<(), Denial>, out: &mut Effects) {
+        if self.book.set_resize(id, None) {
+            out.resized.push((id, outcome));
+        }
+    }
+
+    fn check_resizable(&self, lease: &Lease) -> Result<(), Denial> {
+        let id = lease.id();
+        if !matches!(lease.state, LeaseState::Granted | LeaseState::Running) {
+            let cause = format!(
+                "lease {id} is {}, and only one that is granted or running can be resized",
+                lease.state.as_str()
+            );
+            return Err(Reason::WrongState.because(cause));
+        }
+        match self.book.entries[&id].resize {
+            Some(_) => Err(Reason::Busy.because(format!("lease {id} is being resized")).hint("try again")),
+            None => Ok(()),
+        }
+    }
+
+    /// The card's books without the lease.
+    fn room_for(&self, id: LeaseId, seat: &Seat, now: Now) -> Result<Account, Denial> {
+        let cards = self.book.nodes[&seat.node].cards(now.tick);
+        let card = cards.iter().find(|card| card.fresh && card.reading.device.uuid == seat.uuid);
+        card.map(|card| Account::without(id, card.reading, card.claims)).ok_or_else(|| {
+            Reason::Unreachable
+                .because(format!("GPU {} of {} has no fresh reading", seat.index, seat.node))
+                .hint("`gpulease status` says why")
+        })
+    }
+
+    fn begin_resize(&mut self, lease: &Lease, resize: Resize, out: &mut Effects) {
+        self.book.set_resize(lease.id(), Some(resize.budgets.clone()));
+        out.messages.push((lease.ticket.node.clone(), ToAgent::Resize(lease.id(), resize)));
+    }
+}
