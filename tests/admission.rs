@@ -154,8 +154,7 @@ async fn a_grpc_request_with_no_size_or_a_wild_one_is_refused_with_the_cause() {
     let sizes = [(None, "no size"), (Some(0), "more than zero"), (Some(u64::MAX), "too large")];
     for (mib, cause) in sizes {
         let request = v1::Request { memory: mib.map(v1::request::Memory::MemMib), ..Default::default() };
-        let status = client
-            .lease_service()
+        let status = v1::lease_service_client::LeaseServiceClient::new(client.connection())
             .explain(v1::ExplainRequest {
                 subject: Some(v1::explain_request::Subject::Request(request)),
                 node: "a".into(),

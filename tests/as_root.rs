@@ -241,3 +241,53 @@ fn the_system_service_takes_over_from_a_running_shared_server() {
         "second\nwaiter\n"
     );
 }
+
+/// Each block of the page that starts with `# on HOST` runs there, in order. Hosts are namespaces that share only a
+/// network of their own and the working directory, which stands for copying a file.
+#[test]
+#[ignore = "needs root"]
+fn a_cluster_of_three_hosts_comes_up_by_following_the_manual() {
+    let host = Host::new(&[]);
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cluster.md")).unwrap();
+    let mut script = String::from(
+        "set -e; ip link set lo up; mount --rbind . /mnt; cd /mnt; unset GPULEASE_RUNTIME_DIR GPULEASE_NODE_NAME
+        export PATH=/mnt/bin:$PATH LD_LIBRARY_PATH=/mnt/lib; sudo() { \"$@\"; }; export -f sudo
+        echo 127.0.0.1 head > hosts; mount --bind hosts /etc/hosts
+        for name in head gpu1 gpu2 gpu3; do
+            unshare --mount --uts sh -c \"hostname $name; for it in /run /var/lib /var/tmp; do mount -t tmpfs none \\$it; done; job mark pid-$name until never\" &
+            until [ -s pid-$name ]; do sleep 0.01; done
+        done
+        on() { GPULEASE_SIM_DIR=/mnt/$1 nsenter --target $(cat pid-$1) --mount --uts --wd=/mnt bash -e $2; }\n",
+    );
+    for (seed, name) in ["gpu1", "gpu2", "gpu3"].iter().enumerate() {
+        gpulease_sim::World::create(&host.path(name), &[24564, 24564], seed as u64).unwrap();
+    }
+    for (at, block) in page.split("```sh\n# on ").skip(1).enumerate() {
+        let (names, commands) = block.split("```").next().unwrap().split_once('\n').unwrap();
+        fs::write(host.path(&format!("step-{at}")), commands).unwrap();
+        for name in names.split([',', ' ']).filter(|word| *word == "head" || word.starts_with("gpu")) {
+            script += &match names.contains("left running") {
+                true => format!(
+                    "on {name} step-{at} 2> log-{name} & until grep -qE 'listening|joined' log-{name}; do sleep 0.02; done\n"
+                ),
+                false => format!("on {name} step-{at}\n"),
+            };
+        }
+    }
+    fs::write(host.path("script"), script).unwrap();
+    let shown = host.sh("unshare --mount --net --pid --fork --kill-child --mount-proc bash script").ok().stdout;
+    assert!(["gpu1\n", "gpu2\n", "gpu3\n", "GPULEASE_MEM_MIB=8192"].iter().all(|text| shown.contains(text)), "{shown}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_reserved_lease_is_only_its_users_to_run_in() {
+    let host = shared_host().served();
+    let id = host.reserve(&format!("--mem 8G --user {BOB}"));
+    start(&host, ANN, &format!("exec {id} -- true")).finish().exits(125).said(&format!("belongs to {BOB}"));
+    start(&host, ANN, &format!("reserve --mem 1G --user {BOB}")).finish().exits(125).said("may not take a lease for");
+    start(&host, ANN, "node remove a").finish().exits(125).said("may not do that");
+    start(&host, ANN, "token list --state-dir state").finish().exits(125);
+    start(&host, BOB, &format!("exec {id} -- job alloc 0 8192")).finish().ok();
+    start(&host, BOB, &format!("release {id}")).finish().ok();
+}

@@ -185,3 +185,30 @@ fn an_allocation_within_budget_makes_no_system_call() {
     let finished = host.run(&format!("acquire --mem 8G -- env LD_LIBRARY_PATH=null {} silent", pairs.display()));
     assert_eq!(finished.ok().stdout, "2\n");
 }
+
+#[test]
+fn a_context_that_does_not_fit_is_refused_unless_the_lease_can_grow() {
+    let host = Host::one_card();
+    host.set("context", "616");
+    let two = "sh -c 'job alloc 0 7400 mark first until never & job until first alloc 0 1; status=$?; kill $!; rm first; exit $status'";
+    assert_eq!(
+        host.run(&format!("acquire --mem 8G -- {two}")).exits(3).stdout,
+        "cuDevicePrimaryCtxRetain failed with 2\n"
+    );
+    host.run("acquire --mem 200M --max-mem 2G -- job alloc 0 1").ok();
+    host.run("acquire --mem 2G --max-mem 4G -- job alloc 0 3000 alloc 0 3000")
+        .exits(3)
+        .said("its own --max-mem of 4 GiB");
+    let _neighbour = host.hold("--mem 18G", "");
+    host.run("acquire --mem 2G --max-mem 20G -- job alloc 0 8000")
+        .exits(3)
+        .said("could not grow, with no room on GPU 0");
+}
+
+#[test]
+fn a_program_built_with_address_sanitizer_starts() {
+    let job = compiled("job", &["-fsanitize=address", "-ldl"]);
+    let finished = Host::one_card()
+        .sh(&format!("ASAN_OPTIONS=detect_leaks=0 gpulease acquire --mem 1G -- {} say ran", job.display()));
+    assert_eq!(finished.ok().stdout, "ran\n");
+}

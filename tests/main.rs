@@ -3,7 +3,9 @@
 //! Tests in `as_root`, `with_programs` and `with_python` need more than Rust and gcc, so only `tests/run` starts them.
 
 mod admission;
+mod api;
 mod as_root;
+mod cluster;
 mod devices;
 mod docs;
 mod endings;
@@ -12,7 +14,10 @@ mod guard;
 mod harness;
 mod messages;
 mod no_setup;
+mod reserved;
 mod restarts;
+mod roles;
+mod setting_up;
 mod storage;
 mod terminal;
 mod verdicts;

@@ -78,7 +78,7 @@ fn a_state_folder_or_socket_in_use_is_refused() {
 fn a_database_of_format_1_opens_whole() {
     let host = Host::one_card();
     host.sh(&format!("tar -xzf {FIXTURES}/state-v1.tar.gz")).ok();
-    let (_, mut records) = Store::open(&host.path("state")).unwrap();
+    let mut records = Store::open(&host.path("state")).unwrap().1.leases;
     records.sort_by_key(|(arrival, _)| *arrival);
     let summary: Vec<_> = (records.iter())
         .map(|(_, lease)| {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::guard::null_driver;
-use crate::harness::{Host, PROGRAMS, compiled, compiled_by, tool};
+use crate::harness::{Cluster, Host, PROGRAMS, compiled, compiled_by, tool};
 
 fn conda(path: &str) -> String {
     format!("{}/{path}", tool("GPULEASE_TEST_CONDA"))
@@ -80,4 +80,68 @@ fn the_guard_holds_on_glibc_2_28() {
         host.run(&format!("acquire --mem 1G -- {line}")).exits(3).stdout,
         "within\ncuMemAlloc_v2 failed with 2\n"
     );
+}
+
+#[test]
+#[ignore = "needs what tests/run --all installs"]
+fn grpcurl_finds_its_way_by_reflection_over_tls_and_on_a_hosts_socket() {
+    let cluster = Cluster::new(&[&[24564]]);
+    cluster.head.sh("gpulease ca > ca.pem").ok();
+    let grpcurl = |flags: &str, rest: &str| cluster.head.sh(&format!("{} {flags} {rest}", conda("bin/grpcurl")));
+    let (tls, address) = ("-cacert ca.pem -H \"authorization: Bearer $GPULEASE_TOKEN\"", &cluster.address);
+    let socket = format!("unix://{}", cluster.hosts[0].path("sock").display());
+    for (flags, target) in [(tls, address), ("-plaintext", &socket)] {
+        assert!(grpcurl(flags, &format!("{target} list")).ok().stdout.contains("gpulease.v1.LeaseService\n"));
+        assert!(grpcurl(flags, &format!("{target} grpc.health.v1.Health/Check")).ok().stdout.contains("SERVING"));
+        let acquire = |mib| {
+            grpcurl(
+                flags,
+                &format!(r#"-d '{{"request": {{"mem_mib": {mib}}}}}' {target} gpulease.v1.LeaseService/Acquire"#),
+            )
+        };
+        assert!(acquire(8192).ok().stdout.contains("LEASE_STATE_GRANTED"));
+        acquire(99999).said("FailedPrecondition").said("ERROR_REASON_NEVER_FITS");
+    }
+    grpcurl("-cacert ca.pem", &format!("{address} gpulease.v1.LeaseService/List")).said("Unauthenticated");
+    assert_ne!(grpcurl("-plaintext -connect-timeout 1", &format!("{address} list")).code, 0);
+}
+
+#[test]
+#[ignore = "needs what tests/run --all installs"]
+fn the_protocol_files_pass_buf_lint() {
+    Host::new(&[]).sh(&format!("HOME=. {} lint {PROGRAMS}/../../proto", conda("bin/buf"))).ok();
+}
+
+#[test]
+#[ignore = "needs what tests/run --all installs"]
+fn a_sites_own_certificate_is_used_and_must_name_the_host() {
+    let host = Host::new(&[]);
+    let make = "for ca in ca other; do openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=$ca -keyout $ca.key -out $ca.pem; done
+        openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=head -CA ca.pem -CAkey ca.key -keyout head.key -out head.pem \\
+            -addext basicConstraints=CA:false -addext subjectAltName=DNS:localhost";
+    host.sh(make).ok();
+    let flags = |key: &str, ca: &str| {
+        format!("coordinator --state-dir state --listen 127.0.0.1:0 --tls-cert head.pem --tls-key {key} --tls-ca {ca}")
+    };
+    host.run(&flags("ca.key", "ca.pem")).exits(2).said("--tls-key is not the certificate's");
+    host.run(&flags("head.key", "other.pem")).exits(2).said("does not vouch");
+    let coordinator = host.start(&flags("head.key", "ca.pem"));
+    let port = coordinator
+        .says("listening")
+        .stderr()
+        .split("127.0.0.1:")
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .to_owned();
+    host.sh(
+        "gpulease token create --role viewer --state-dir state > token && gpulease ca --state-dir state | cmp - ca.pem",
+    )
+    .ok();
+    host.run(&format!("status --token-file token --coordinator localhost:{port}")).ok();
+    host.run(&format!("status --token-file token --coordinator 127.0.0.1:{port}"))
+        .exits(125)
+        .said("is refused: certificate not valid for name");
 }

@@ -1,8 +1,9 @@
 //! Programs from PyPI, which `tests/run` installs, on the stand-ins.
 
+use gpulease_core::Role;
 use serde_json::{Value, json};
 
-use crate::harness::{Host, PROGRAMS, tool};
+use crate::harness::{Cluster, Host, PROGRAMS, tool};
 
 fn python() -> String {
     tool("GPULEASE_TEST_PYTHON")
@@ -53,4 +54,20 @@ fn numba_fails_at_the_budget_and_gets_a_verdict() {
         finished.exits(1).said("CUDA_ERROR_OUT_OF_MEMORY").said("reaching its own 8 GiB budget").stdout,
         "ok 5120\n"
     );
+}
+
+#[test]
+#[ignore = "needs the Python packages that tests/run installs"]
+fn stock_grpcio_works_with_stubs_made_from_the_protocol_files() {
+    let cluster = Cluster::new(&[&[24564]]);
+    let (python, token) = (python(), cluster.token(Role::Scheduler).reveal());
+    let stubs = format!(
+        "{python} -m grpc_tools.protoc -I {PROGRAMS}/../../proto --python_out=. --grpc_python_out=. {PROGRAMS}/../../proto/gpulease/v1/*.proto"
+    );
+    let run = format!(
+        "{stubs} && gpulease ca > ca.pem && PYTHONPATH=. {python} {PROGRAMS}/grpc_client.py {} ca.pem {token}",
+        cluster.address
+    );
+    let expected = "snapshot True\nLEASE_STATE_GRANTED a True\nrenewed True\nFAILED_PRECONDITION ERROR_REASON_NEVER_FITS --mem all takes a whole card\nEND_REASON_RELEASED\n";
+    assert_eq!(cluster.head.sh(&run).ok().stdout, expected);
 }

@@ -26,6 +26,11 @@ pub struct Host {
 impl Host {
     /// Cards of these sizes in MiB, in the no-set-up mode. CUDA contexts take no memory, to keep the figures round.
     pub fn new(cards: &[u64]) -> Host {
+        Host::seeded(cards, 1)
+    }
+
+    /// Hosts of one seed have the same cards.
+    pub fn seeded(cards: &[u64], seed: u64) -> Host {
         static JOB: LazyLock<PathBuf> = LazyLock::new(|| compiled("job", &["-ldl"]));
         let dir = tempfile::Builder::new().prefix("gpulease-test-").tempdir_in("/var/tmp").unwrap();
         let path = |name: &str| dir.path().join(name).to_str().unwrap().to_owned();
@@ -38,7 +43,7 @@ impl Host {
         gpulease_sim::LIBRARIES
             .iter()
             .for_each(|(name, bytes)| fs::write(path(&format!("lib/{name}")), bytes).unwrap());
-        let world = World::create(&dir.path().join("gpulease-sim-test"), cards, 1).unwrap();
+        let world = World::create(&dir.path().join("gpulease-sim-test"), cards, seed).unwrap();
         world.set("context", "0").unwrap();
         let environment = [
             ("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin", path("bin"))),
@@ -165,6 +170,18 @@ impl Host {
     #[track_caller]
     pub fn status(&self) -> Status {
         Status(serde_json::from_str(&self.run("status --json").ok().stdout).unwrap())
+    }
+
+    /// The id of a new lease with no command.
+    #[track_caller]
+    pub fn reserve(&self, flags: &str) -> String {
+        self.run(&format!("reserve {flags}")).ok().stdout.trim().to_owned()
+    }
+
+    /// The lease as `why --json` gives it, ended or not.
+    #[track_caller]
+    pub fn lease(&self, id: &str) -> Value {
+        serde_json::from_str::<Value>(&self.run(&format!("why --json {id}")).ok().stdout).unwrap()["lease"].take()
     }
 
     #[track_caller]

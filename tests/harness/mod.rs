@@ -1,5 +1,6 @@
 //! A host of one's own for each test: a scratch folder, simulated cards, and the processes started on them.
 
+mod cluster;
 mod host;
 mod process;
 mod programs;
@@ -8,6 +9,7 @@ pub mod terminal;
 
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 pub use host::{BINARY, Host};
 pub use process::{Finished, Running, is_alive, kill};
 pub use programs::{PROGRAMS, compiled, compiled_by};

@@ -8,6 +8,7 @@ pub mod core;
 mod link;
 mod nvml;
 mod recovery;
+mod relay;
 mod service;
 mod shell;
 pub mod socket;

@@ -2,54 +2,90 @@
 
 use std::time::Duration;
 
-use gpulease_proto::denied;
+use gpulease_client::{Connection, Error};
+use gpulease_core::link::ToAgent;
+use gpulease_core::{Denial, Reason};
 use gpulease_proto::v1::agent_service_client::AgentServiceClient;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Status;
-use tonic::transport::Channel;
 
-use crate::Agent;
+use crate::{Agent, users};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LAST_RETRY: Duration = Duration::from_secs(2);
+const LAST_RETRY: Duration = Duration::from_secs(1);
+
+/// A cause that has not changed is logged again after this many attempts.
+const REMIND_EVERY: u32 = 60;
 
 impl Agent {
-    /// Joins the coordinator at the other end of `channel`, and joins again whenever the stream ends.
-    pub async fn stay_joined(self, channel: Channel) {
-        let mut pause = FIRST_RETRY;
+    /// Joins the coordinator that `dial` reaches, and joins again whenever the stream ends.
+    ///
+    /// It returns only if it is turned away before it has ever been let in, since that is a mistake in its set-up.
+    pub async fn stay_joined<F: Future<Output = Result<Connection, Error>>>(self, dial: impl Fn() -> F) -> Denial {
+        let (mut pause, mut welcomed, mut logged) = (FIRST_RETRY, false, (String::new(), 0));
         loop {
-            let ended = self.join(channel.clone(), &mut pause).await;
+            let mut joined = false;
+            let Err(error) = async { self.join(dial().await?, &mut joined).await }.await;
+            let cause = error.to_string();
+            self.set_upstream(Err(cause.clone()));
             self.submit(|shell, now| {
                 shell.uplink = None;
                 shell.core.on_link_down(now);
             });
-            tracing::warn!(cause = ended.message(), "lost the coordinator; jobs run on");
+            if joined {
+                (pause, welcomed, logged.1) = (FIRST_RETRY, true, 0);
+            }
+            let denial = match error {
+                Error::Denied(denial) if denial.reason != Reason::Unreachable && !welcomed => return denial,
+                Error::Denied(denial) => Some(denial),
+                _ => None,
+            };
+            logged = if logged.0 == cause { (cause, logged.1) } else { (cause, 0) };
+            match denial.filter(|denial| denial.reason != Reason::Unreachable) {
+                _ if logged.1 % REMIND_EVERY != 0 => {}
+                Some(denial) => tracing::error!(
+                    cause = logged.0,
+                    hint = denial.hint,
+                    "the coordinator refuses this agent; jobs run on"
+                ),
+                None => tracing::warn!(cause = logged.0, "no coordinator; jobs run on, and the agent keeps trying"),
+            }
+            logged.1 += 1;
             tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
             pause = LAST_RETRY.min(pause * 2);
         }
     }
 
+    fn set_upstream(&self, upstream: Result<Connection, String>) {
+        self.upstream.lock().map(|mut current| *current = upstream).ok();
+    }
+
     /// Returns why the stream ended.
-    async fn join(&self, channel: Channel, pause: &mut Duration) -> Status {
+    async fn join(&self, connection: Connection, joined: &mut bool) -> Result<std::convert::Infallible, Error> {
         let (uplink, outbound) = mpsc::unbounded_channel();
         self.submit(|shell, _| {
             shell.next_uplink = Some(uplink);
             shell.core.on_link_up();
         });
-        let mut inbound = match AgentServiceClient::new(channel).join(UnboundedReceiverStream::new(outbound)).await {
-            Ok(response) => response.into_inner(),
-            Err(status) => return status,
-        };
-        *pause = FIRST_RETRY;
+        let mut inbound = AgentServiceClient::new(connection.clone())
+            .join(UnboundedReceiverStream::new(outbound))
+            .await?
+            .into_inner();
+        self.set_upstream(Ok(connection));
         loop {
-            match inbound.message().await.map(|response| response.map(|response| response.into_message())) {
-                Ok(Some(Ok(Some(message)))) => self.submit(move |shell, now| shell.core.on_message(message, now)),
-                Ok(Some(Ok(None))) => {}
-                Ok(Some(Err(invalid))) => return denied(invalid),
-                Ok(None) => return Status::unavailable("the coordinator closed the stream"),
-                Err(status) => return status,
+            let Some(mut message) = inbound.message().await?.ok_or(Error::Lost)?.into_message()? else { continue };
+            match &mut message {
+                ToAgent::Welcome => {
+                    *joined = true;
+                    tracing::info!(node = %self.info.node, "joined the coordinator");
+                }
+                // A user is the same across hosts by name, and only this host knows its own uid for that name.
+                ToAgent::Lease(lease) if lease.ticket.terms.is_some() => {
+                    lease.ticket.owner.uid = users::uid_of(&lease.ticket.owner.name).await
+                }
+                _ => {}
             }
+            self.submit(move |shell, now| shell.core.on_message(message, now));
         }
     }
 }

@@ -33,22 +33,25 @@ pub(crate) fn recover(own: &Records, users_records: &[(u32, Records)], node: &No
     damaged.retain(|id| !by_id.contains_key(id));
     let current = |tenancy: Tenancy| Tenancy {
         wrapper: tenancy.wrapper.filter(|wrapper| process::is_alive(*wrapper)),
-        lease: tenancy.lease.moved_to(node),
+        lease: tenancy.lease.moved(None, node),
         ..tenancy
     };
     Found { tenancies: by_id.into_values().map(current).collect(), damaged }
 }
 
-/// A user's record speaks only for that user, and only while one of that user's processes in it lives.
+/// A user's record speaks only for that user, and only while its TTL runs or one of that user's processes in it lives.
 fn vouched(mut tenancy: Tenancy, uid: u32) -> Option<Tenancy> {
     let own = |id: &ProcessId| process::find(*id).map_or_else(|| process::is_hidden(id.pid), |info| info.uid == uid);
     let foreign = |id: &mut ProcessId| process::is_alive(*id) && !own(id);
     tenancy.wrapper = tenancy.wrapper.filter(own);
     tenancy.command.take_if(foreign);
     tenancy.others.retain(own);
-    let live = tenancy.processes().any(|id| own(&id));
-    (live && matches!(tenancy.lease.state, LeaseState::Waiting | LeaseState::Running)).then(|| {
-        tenancy.lease.ticket.owner = users::blocking(uid);
-        tenancy
-    })
+    tenancy.attached.retain(own);
+    let live = tenancy.processes().any(|id| own(&id)) || tenancy.expires > Some(gpulease_host::now().tick);
+    (live && matches!(tenancy.lease.state, LeaseState::Waiting | LeaseState::Granted | LeaseState::Running)).then(
+        || {
+            tenancy.lease.ticket.owner = users::blocking(uid);
+            tenancy
+        },
+    )
 }

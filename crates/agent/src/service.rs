@@ -1,23 +1,28 @@
 //! `HostService`: the wrappers' side of the agent. The socket's peer credentials are the caller's identity.
 
 use gpulease_core::hold::{FromWrapper, Open};
-use gpulease_core::{LeaseId, ProcessId, Reason, Ticket, User};
+use gpulease_core::link::PROTOCOL_VERSION;
+use gpulease_core::{Denial, LeaseId, Now, ProcessId, Reason, Ticket, User};
 use gpulease_host::process;
+use gpulease_proto::v1::hold_request::Kind;
 use gpulease_proto::v1::host_service_server::{HostService, HostServiceServer};
-use gpulease_proto::v1::{AdoptRequest, AdoptResponse, DescribeRequest, DescribeResponse, HoldRequest, HoldResponse};
-use gpulease_proto::{denied, required};
+use gpulease_proto::v1::{
+    AdoptRequest, AdoptResponse, AttachRequest, AttachResponse, DescribeRequest, DescribeResponse, HoldRequest,
+    HoldResponse,
+};
+use gpulease_proto::{denied, list, required};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Agent;
-use crate::shell::WrapperLink;
-use crate::socket::Caller;
+use crate::shell::{Shell, WrapperLink};
+use crate::socket::Peer;
 
 impl Agent {
     /// Calls must have passed through [`crate::socket::identify`].
     pub fn host_service(&self) -> HostServiceServer<Agent> {
-        HostServiceServer::new(self.clone())
+        HostServiceServer::new(self.clone()).max_decoding_message_size(gpulease_proto::MAX_REQUEST_BYTES)
     }
 }
 
@@ -30,11 +35,20 @@ impl HostService for Agent {
         Ok(Response::new((*self.info).clone().into()))
     }
 
+    async fn attach(&self, request: Request<AttachRequest>) -> Result<Response<AttachResponse>, Status> {
+        let user = caller(&request)?.user;
+        let (id, pid) = (request.get_ref().lease_id.parse().map_err(denied)?, request.get_ref().pid);
+        // A launcher that runs as root attaches its child before or after that becomes the lease's user.
+        let process = own_process(pid, Some(&user).filter(|user| user.uid != 0))?.id;
+        let grant = self.until_not_busy(move |shell, now| shell.core.attach(id, &user, process, false, now)).await?;
+        Ok(Response::new(AttachResponse { devices: list(grant.seats), cuda_indices: grant.cuda_indices }))
+    }
+
     async fn adopt(&self, request: Request<AdoptRequest>) -> Result<Response<AdoptResponse>, Status> {
         let owner = caller(&request)?.user;
         let AdoptRequest { lease_id, pid, request } = request.into_inner();
         let (id, request) = (lease_id.parse().map_err(denied)?, required(request, "request").map_err(denied)?);
-        let info = own_process(pid, &owner)?;
+        let info = own_process(pid, Some(&owner))?;
         let (answer, answered) = oneshot::channel();
         let node = self.info.node.clone();
         let begun = self.ask(move |shell, now| {
@@ -44,7 +58,7 @@ impl HostService for Agent {
                     .because(cause)
                     .hint(format!("`gpulease resize {lease}` changes its budget")));
             }
-            shell.core.on_adopt(Ticket { id, owner, node, request, created_at: now.wall }, info.id, now)?;
+            shell.core.on_adopt(Ticket::local(id, owner, node, request, now.wall), info.id, now)?;
             shell.adoptions.insert(id, answer);
             Ok(())
         });
@@ -66,16 +80,16 @@ impl HostService for Agent {
     }
 }
 
-fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-    request.extensions().get::<Caller>().cloned().ok_or_else(|| Status::unauthenticated("the caller is unknown"))
+fn caller<T>(request: &Request<T>) -> Result<Peer, Status> {
+    request.extensions().get::<Peer>().cloned().ok_or_else(|| Status::unauthenticated("the caller is unknown"))
 }
 
 fn stopped() -> Status {
     Status::unavailable("the agent has stopped")
 }
 
-/// A live process of `user`'s. Even root has only its own, since a lease's owner is who its signals are sent as.
-fn own_process(pid: u32, user: &User) -> Result<process::Info, Status> {
+/// A live process, of `user`'s if one is given.
+fn own_process(pid: u32, user: Option<&User>) -> Result<process::Info, Status> {
     let info = process::inspect(pid).ok_or_else(|| {
         Reason::NotFound
             .because(format!("there is no process {pid}"))
@@ -84,11 +98,19 @@ fn own_process(pid: u32, user: &User) -> Result<process::Info, Status> {
     let foreign = || {
         Reason::NotOwner.because(format!("PID {pid} is another user's")).hint("only its owner may put it under a lease")
     };
-    info.and_then(|info| Some(info).filter(|info| info.uid == user.uid).ok_or_else(foreign)).map_err(denied)
+    info.and_then(|info| Some(info).filter(|info| user.is_none_or(|user| info.uid == user.uid)).ok_or_else(foreign))
+        .map_err(denied)
 }
 
 async fn next(inbound: &mut Streaming<HoldRequest>) -> Result<Option<FromWrapper>, Status> {
     while let Some(request) = inbound.message().await? {
+        if matches!(&request.kind, Some(Kind::Open(open)) if open.protocol_version > PROTOCOL_VERSION) {
+            return Err(denied(
+                Reason::TooNew
+                    .because("this gpulease is newer than the host's server")
+                    .hint("restart the server with the new version; that stops no job"),
+            ));
+        }
         if let Some(message) = request.into_message().map_err(denied)? {
             return Ok(Some(message));
         }
@@ -99,7 +121,7 @@ async fn next(inbound: &mut Streaming<HoldRequest>) -> Result<Option<FromWrapper
 impl Agent {
     async fn attend(
         &self,
-        caller: Caller,
+        caller: Peer,
         mut inbound: Streaming<HoldRequest>,
         link: &WrapperLink,
     ) -> Result<(), Status> {
@@ -111,22 +133,52 @@ impl Agent {
                 "the server is in another PID namespace and cannot see this process; run it on the host",
             )
         })?;
-        let id = open.lease;
-        self.open(*open, caller.user, pid, link.clone()).await?;
-        let ended = self.relay(id, pid, &mut inbound).await;
+        let seen = process::inspect(pid);
+        let wrapper = seen.as_ref().map_or(ProcessId { pid, start: open.start }, |info| info.id);
+        let (id, guest) = (open.lease, open.guest.then_some(wrapper));
+        let opened = self.open(*open, caller.user.clone(), wrapper, seen, link.clone()).await;
+        let ended = async {
+            opened?;
+            self.follow(id, &caller.user, pid, guest, &mut inbound).await
+        }
+        .await;
         let link = link.clone();
         self.submit(move |shell, _| {
-            if shell.wrappers.get(&id).is_some_and(|current| current.same_channel(&link)) {
-                shell.wrappers.remove(&id);
-                shell.core.on_disconnect(id);
+            if shell.wrappers.get(&(id, guest)).is_some_and(|current| current.same_channel(&link)) {
+                shell.wrappers.remove(&(id, guest));
+                match guest {
+                    Some(guest) => shell.core.on_guest_disconnect(id, guest),
+                    None => shell.core.on_disconnect(id),
+                }
             }
         });
         ended
     }
 
-    async fn open(&self, mut open: Open, user: User, pid: u32, link: WrapperLink) -> Result<(), Status> {
-        let seen = process::inspect(pid);
-        let wrapper = seen.as_ref().map_or(ProcessId { pid, start: open.start }, |info| info.id);
+    /// A client can hear that a lease is granted on all of its nodes a moment before this agent does.
+    async fn until_not_busy<T: Send + 'static>(
+        &self,
+        job: impl Fn(&mut Shell, Now) -> Result<T, Denial> + Clone + Send + 'static,
+    ) -> Result<T, Status> {
+        let mut attempts = 0;
+        loop {
+            match self.ask(job.clone()).await.ok_or_else(stopped)? {
+                Err(denial) if denial.reason == Reason::Busy && attempts < 100 => attempts += 1,
+                answer => return answer.map_err(denied),
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    }
+
+    async fn open(
+        &self,
+        mut open: Open,
+        user: User,
+        wrapper: ProcessId,
+        seen: Option<process::Info>,
+        link: WrapperLink,
+    ) -> Result<(), Status> {
+        let (id, pid) = (open.lease, wrapper.pid);
         if let Some(running) = &mut open.running {
             let cards: std::collections::BTreeSet<_> = running.seats.iter().map(|seat| &seat.uuid).collect();
             if cards.len() != running.seats.len() || cards.len() != open.request.gpus as usize {
@@ -139,30 +191,52 @@ impl Agent {
                 None => ProcessId { pid, start: 0 },
             };
         }
+        if open.guest {
+            let join = move |shell: &mut Shell, now| {
+                shell.core.on_guest_open(open.clone(), user.clone(), wrapper, now)?;
+                shell.wrappers.insert((id, Some(wrapper)), link.clone());
+                Ok(())
+            };
+            return self.until_not_busy(join).await;
+        }
         let opened = self.ask(move |shell, now| {
-            let id = open.lease;
             if open.request.parent.is_none() {
                 open.request.parent =
                     seen.and_then(|info| shell.core.roster().lease_by_descent(&info)).filter(|it| *it != id);
             }
-            shell.core.on_open(open, user, wrapper, now).map(|()| _ = shell.wrappers.insert(id, link))
+            shell.core.on_open(open, user, wrapper, now).map(|()| _ = shell.wrappers.insert((id, None), link))
         });
         let opened = opened.await.ok_or_else(stopped)?;
         opened.map_err(|_| Status::already_exists("that lease id is another process's"))
     }
 
-    async fn relay(&self, id: LeaseId, pid: u32, inbound: &mut Streaming<HoldRequest>) -> Result<(), Status> {
+    async fn follow(
+        &self,
+        id: LeaseId,
+        user: &User,
+        pid: u32,
+        guest: Option<ProcessId>,
+        inbound: &mut Streaming<HoldRequest>,
+    ) -> Result<(), Status> {
         while let Some(message) = next(inbound).await? {
-            match message {
-                FromWrapper::Open(_) => return Err(Status::invalid_argument("`open` may come only once")),
-                FromWrapper::Attach(child) => {
+            match (message, guest) {
+                // The guest itself joins the lease, and with it all that it starts.
+                (FromWrapper::Attach(_), Some(guest)) => {
+                    let user = user.clone();
+                    self.until_not_busy(move |shell, now| shell.core.attach(id, &user, guest, true, now)).await?;
+                }
+                (FromWrapper::Finish(finish), Some(guest)) => {
+                    self.submit(move |shell, now| shell.core.on_guest_finish(id, guest, *finish, now))
+                }
+                (FromWrapper::Open(_), _) => return Err(Status::invalid_argument("`open` may come only once")),
+                (FromWrapper::Attach(child), _) => {
                     // A wrapper that was suspended answers a grant that has been withdrawn, and may have dropped that child since.
                     if self.ask(move |shell, _| shell.core.on_wake(id)).await != Some(true) {
                         let child = process::child_of(pid, child).ok_or_else(not_a_child)?;
                         self.submit(move |shell, now| shell.core.on_attach(id, child, now));
                     }
                 }
-                FromWrapper::Finish(finish) => {
+                (FromWrapper::Finish(finish), _) => {
                     // The census finds the rest by descent, which the caller cannot feign.
                     let unseen = finish
                         .leftovers
@@ -172,10 +246,14 @@ impl Agent {
                     let unseen = (!finish.leftovers.is_empty()).then(|| unseen.collect());
                     self.submit(move |shell, now| shell.core.on_finish(id, *finish, unseen, now));
                 }
-                FromWrapper::Unguarded(why) => self.submit(move |shell, _| shell.core.on_unguarded(id, why)),
-                FromWrapper::Count(count) => self.submit(move |shell, now| shell.core.on_count(id, count, now)),
-                FromWrapper::Grow(growth) => self.submit(move |shell, now| shell.core.on_grow(id, growth, now.tick)),
-                FromWrapper::Limits(limits) => self.submit(move |shell, _| shell.core.on_limits(id, limits)),
+                (FromWrapper::Unguarded(why), _) => self.submit(move |shell, _| shell.core.on_unguarded(id, why)),
+                (FromWrapper::Count(count), _) => {
+                    self.submit(move |shell, now| shell.core.on_count(id, guest, count, now))
+                }
+                (FromWrapper::Grow(growth), _) => {
+                    self.submit(move |shell, now| shell.core.on_grow(id, growth, now.tick))
+                }
+                (FromWrapper::Limits(limits), _) => self.submit(move |shell, _| shell.core.on_limits(id, limits)),
             }
         }
         Ok(())

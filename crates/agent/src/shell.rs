@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use gpulease_client::Connection;
 use gpulease_core::hold::{HostInfo, ToWrapper};
 use gpulease_core::{Denial, Lease, LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick};
 use gpulease_host::membership::Roster;
@@ -33,6 +34,8 @@ pub struct Config {
     pub node: NodeName,
     /// NVML's library: [`crate::LIBRARY`], or a path.
     pub library: PathBuf,
+    /// The same for an agent that has restarted, and different for any other.
+    pub instance: u64,
     pub simulation: Option<Simulation>,
     /// In the no-set-up mode, a server that is not root's stops only its own user's jobs.
     pub confined_to: Option<u32>,
@@ -47,6 +50,8 @@ pub struct Config {
 pub struct Agent {
     jobs: mpsc::UnboundedSender<Job>,
     pub(crate) info: Arc<HostInfo>,
+    /// The connection to the coordinator, or why there is none.
+    pub(crate) upstream: Arc<Mutex<Result<Connection, String>>>,
 }
 
 pub(crate) struct Shell {
@@ -54,7 +59,8 @@ pub(crate) struct Shell {
     pub uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
     /// Becomes the uplink with its hello, so that nothing meant for an earlier stream goes before that.
     pub next_uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
-    pub wrappers: HashMap<LeaseId, WrapperLink>,
+    /// By lease and, for a guest, its process.
+    pub wrappers: HashMap<(LeaseId, Option<ProcessId>), WrapperLink>,
     pub adoptions: HashMap<LeaseId, oneshot::Sender<Result<Box<Lease>, Denial>>>,
     agent: Agent,
     reader: std::sync::mpsc::Sender<Roster>,
@@ -76,7 +82,7 @@ impl Journal for Records {
 impl Agent {
     /// Loads the driver and takes up the recorded leases. It grants nothing until [`Self::stay_joined`] runs.
     pub async fn start(config: Config) -> Result<Agent, NoLibrary> {
-        let Config { node, library, simulation, confined_to, records, users_records } = config;
+        let Config { node, instance, library, simulation, confined_to, records, users_records } = config;
         let (jobs, inbox) = mpsc::unbounded_channel();
         let user = users::named(gpulease_host::own_uid()).await.name;
         let info = HostInfo {
@@ -85,12 +91,13 @@ impl Agent {
             version: env!("CARGO_PKG_VERSION").into(),
             simulation: simulation.clone(),
         };
-        let agent = Agent { jobs, info: Arc::new(info) };
+        let agent =
+            Agent { jobs, info: Arc::new(info), upstream: Arc::new(Mutex::new(Err("the agent is starting".into()))) };
         let reader = agent.start_reader(Driver::new(library, node.clone())).await?;
 
         let found = recovery::recover(&records, &users_records, &node);
         let now = gpulease_host::now().tick;
-        let mut core = Core::new(node, simulation, confined_to, records);
+        let mut core = Core::new(node, instance, simulation, confined_to, records);
         for id in found.damaged {
             tracing::warn!(lease = %id, "a record is damaged; the lease is taken to be alive");
             core.on_damaged_record(id, now);
@@ -158,6 +165,17 @@ impl Agent {
         refreshed.await.ok();
     }
 
+    /// Like [`Self::refresh`], for an agent whose first stream is only about to open.
+    pub async fn refresh_once_joined(&self) {
+        for _ in 0..1000 {
+            if self.ask(|shell, _| shell.uplink.is_some()).await != Some(false) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.refresh().await;
+    }
+
     /// Returns once the agent has had no lease and no question for `period`.
     pub async fn idle_for(&self, period: Duration) {
         while let Some(idle) = self.ask(|shell, now| now.tick.since(shell.last_busy)).await {
@@ -193,7 +211,8 @@ impl Shell {
                 self.send(hello.into());
             }
             Action::Send(message) => self.send(message.into()),
-            Action::Tell(id, message) => self.tell(id, message),
+            Action::Tell(id, message) => self.tell(id, None, message),
+            Action::TellGuest(id, guest, message) => self.tell(id, Some(guest), message),
             Action::Read(roster) => _ = self.reader.send(roster),
             Action::Census(roster, leases) => {
                 let agent = self.agent.clone();
@@ -214,8 +233,9 @@ impl Shell {
         }
     }
 
-    fn tell(&mut self, id: LeaseId, message: ToWrapper) {
+    fn tell(&mut self, id: LeaseId, guest: Option<ProcessId>, message: ToWrapper) {
         match &message {
+            _ if guest.is_some() => {}
             ToWrapper::Granted(grant) => {
                 tracing::info!(lease = %id, "granted {}", gpulease_core::wording::seats(&grant.seats))
             }
@@ -225,7 +245,7 @@ impl Shell {
             ToWrapper::Closed(closed) => tracing::info!(lease = %id, reason = closed.reason.as_str(), "closed"),
             _ => {}
         }
-        if let Some(wrapper) = self.wrappers.get(&id) {
+        if let Some(wrapper) = self.wrappers.get(&(id, guest)) {
             wrapper.send(Ok(message.into())).ok();
         }
     }

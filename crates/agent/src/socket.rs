@@ -3,18 +3,19 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use gpulease_core::User;
+use gpulease_core::{Caller, NodeName, User};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio_stream::Stream;
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::service::Interceptor;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
 use crate::users;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Caller {
+pub(crate) struct Peer {
     pub user: User,
     /// `None` if it is outside the agent's PID namespace.
     pub pid: Option<u32>,
@@ -43,13 +44,21 @@ pub fn incoming(listener: UnixListener) -> impl Stream<Item = Result<UnixStream,
     UnboundedReceiverStream::new(connections)
 }
 
-/// An interceptor for calls that come through [`incoming`]. It adds the caller's [`User`] to each.
-pub fn identify(mut request: Request<()>) -> Result<Request<()>, Status> {
+/// An interceptor for calls that come through [`incoming`]. It adds the [`Caller`] to each.
+pub fn identify(node: NodeName, operators: Vec<u32>) -> impl Interceptor + Clone {
+    move |request| add_caller(request, &node, &operators)
+}
+
+fn add_caller(mut request: Request<()>, node: &NodeName, operators: &[u32]) -> Result<Request<()>, Status> {
     let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
     let peer = peer.ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
     let pid = peer.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|pid| *pid != 0);
     let user = users::blocking(peer.uid());
-    request.extensions_mut().insert(user.clone());
-    request.extensions_mut().insert(Caller { user, pid });
+    request.extensions_mut().insert(Caller::User {
+        user: user.clone(),
+        node: node.clone(),
+        operator: operators.contains(&user.uid),
+    });
+    request.extensions_mut().insert(Peer { user, pid });
     Ok(request)
 }

@@ -1,13 +1,15 @@
-//! A wrapper's stream to its agent.
+//! `HostService`, which only a host's socket has.
 
-use gpulease_core::hold::{FromWrapper, Open, ToWrapper};
+use gpulease_core::hold::{FromWrapper, HostInfo, Open, ToWrapper};
+use gpulease_core::{Lease, LeaseId, Request, Seat};
 use gpulease_proto::v1::host_service_client::HostServiceClient;
 use gpulease_proto::v1::{HoldRequest, HoldResponse};
+use gpulease_proto::{required, try_list, v1};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
-use crate::{Client, Error, call};
+use crate::{Client, Error, answer};
 
 /// One call of `HostService.Hold`. Dropping it does not end the lease.
 pub struct Hold {
@@ -16,11 +18,31 @@ pub struct Hold {
 }
 
 impl Client {
+    /// Also makes the agent read its cards, so that what is asked next is current.
+    pub async fn describe(&self) -> Result<HostInfo, Error> {
+        Ok(self
+            .call(|to| async { HostServiceClient::new(to).describe(v1::DescribeRequest {}).await })
+            .await?
+            .try_into()?)
+    }
+
+    pub async fn adopt(&self, id: LeaseId, pid: u32, request: Request) -> Result<Lease, Error> {
+        let request = v1::AdoptRequest { lease_id: id.into(), pid, request: Some(request.into()) };
+        Ok(required(answer(HostServiceClient::new(self.connection()).adopt(request)).await?.lease, "lease")?)
+    }
+
+    /// Puts a process in a lease before it runs its job, and returns the lease's seats on this host.
+    pub async fn attach(&self, id: LeaseId, pid: u32) -> Result<Vec<Seat>, Error> {
+        let attach =
+            |to| async move { HostServiceClient::new(to).attach(v1::AttachRequest { lease_id: id.into(), pid }).await };
+        Ok(try_list(self.call(attach).await?.devices)?)
+    }
+
     pub async fn hold(&self, open: Open) -> Result<Hold, Error> {
         let (outbox, outbound) = mpsc::unbounded_channel();
         outbox.send(FromWrapper::Open(Box::new(open)).into()).ok();
         let inbound =
-            call(HostServiceClient::new(self.channel.clone()).hold(UnboundedReceiverStream::new(outbound))).await?;
+            answer(HostServiceClient::new(self.connection()).hold(UnboundedReceiverStream::new(outbound))).await?;
         Ok(Hold { outbox, inbound })
     }
 }

@@ -1,29 +1,48 @@
 //! The Rust client of gpulease. It speaks in the types of [`gpulease_core`], and prints nothing.
+//!
+//! ```no_run
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! use gpulease_client::{Client, Cluster, Order};
+//! use gpulease_core::Request;
+//!
+//! let token = std::env::var("GPULEASE_TOKEN")?.parse()?;
+//! let client = Client::dial(Cluster { addresses: vec!["head-node:7460".parse()?], token }).await?;
+//! let held = client.reserve(Order::new(Request::new("8G".parse()?))).await?;
+//! println!("{} is on {}", held.lease().id(), held.lease().seats[0].node);
+//! held.release().await?;
+//! # Ok(()) }
+//! ```
 
+mod admin;
+mod cluster;
+mod connection;
 mod hold;
+mod leases;
+mod reservation;
 
-use std::future::Future;
 use std::io;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::SocketAddr;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gpulease_core::hold::HostInfo;
 use gpulease_core::text::clean;
-use gpulease_core::{Denial, Invalid, Lease, LeaseId, Memory, NodeName, NodeStatus, Outlook, Reason, Request, Wait};
-use gpulease_proto::v1::cluster_service_client::ClusterServiceClient;
-use gpulease_proto::v1::explain_request::Subject;
-use gpulease_proto::v1::host_service_client::HostServiceClient;
-use gpulease_proto::v1::lease_service_client::LeaseServiceClient;
-use gpulease_proto::{denial_of, required, try_list, v1};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use gpulease_core::{Denial, Invalid, Reason};
+use gpulease_proto::denial_of;
+use tokio::net::unix::UCred;
+use tokio::time::Instant;
 use tonic::Code;
-use tonic::transport::{Channel, Endpoint};
 
+pub use cluster::{Address, COORDINATOR_NAME, Cluster, DEFAULT_PORT, fingerprint, tls_provider};
+pub use connection::{Bearer, Connection, KEEPALIVE, connection_over};
 pub use hold::Hold;
+pub use leases::{Order, Renewal, Watch, Watched};
+pub use reservation::Reservation;
 
 /// How long a call may take before the server is taken to be stuck.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LAST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,6 +57,17 @@ pub enum Error {
     Malformed(#[from] Invalid),
 }
 
+impl Error {
+    /// Whether the same call may succeed when the server is back.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Error::Connect(_) | Error::Lost) || self.is(Reason::Unreachable)
+    }
+
+    pub fn is(&self, reason: Reason) -> bool {
+        matches!(self, Error::Denied(denial) if denial.reason == reason)
+    }
+}
+
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Error {
         match (denial_of(&status), status.code()) {
@@ -48,117 +78,89 @@ impl From<tonic::Status> for Error {
     }
 }
 
-/// One connection to a host's socket. It does not reconnect.
+enum Target {
+    Socket(SocketAddr),
+    Cluster(Cluster),
+}
+
+/// Clones share one connection.
 #[derive(Clone)]
 pub struct Client {
-    channel: Channel,
-    server: tokio::net::unix::UCred,
+    target: Arc<Target>,
+    connection: Arc<Mutex<Connection>>,
+    server: Option<UCred>,
+    patience: Duration,
 }
 
-/// A gRPC channel over a connection that is already open.
-pub async fn channel_over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Channel, Error> {
-    let mut io = Some(TokioIo::new(io));
-    let once =
-        tower::service_fn(move |_| std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected))));
-    Endpoint::from_static("http://gpulease").connect_with_connector(once).await.map_err(|_| Error::Lost)
-}
-
-async fn call<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T, Error> {
+async fn answer<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T, Error> {
     Ok(tokio::time::timeout(CALL_TIMEOUT, call).await.map_err(|_| Error::Lost)??.into_inner())
 }
 
 impl Client {
+    /// Connects to a host's Unix socket. Calls are not retried unless [`Self::patient`] says so.
     pub async fn connect(address: &SocketAddr) -> Result<Client, Error> {
-        let stream = UnixStream::connect_addr(address)?;
-        stream.set_nonblocking(true)?;
-        let stream = tokio::net::UnixStream::from_std(stream)?;
-        let server = stream.peer_cred()?;
-        Ok(Client { channel: channel_over(stream).await?, server })
+        let (connection, server) = connection::to_socket(address).await?;
+        let target = Arc::new(Target::Socket(address.clone()));
+        Ok(Client { target, connection: Arc::new(connection.into()), server: Some(server), patience: Duration::ZERO })
     }
 
-    /// Who runs the server, by the kernel's word.
-    pub fn server_uid(&self) -> u32 {
-        self.server.uid()
+    /// Connects to a coordinator. Calls are retried for half a minute, which outlasts a restart.
+    pub async fn dial(cluster: Cluster) -> Result<Client, Error> {
+        let connection = Arc::new(cluster.dial().await?.into());
+        Ok(Client {
+            target: Arc::new(Target::Cluster(cluster)),
+            connection,
+            server: None,
+            patience: Duration::from_secs(30),
+        })
     }
 
-    /// `None` if the server is outside the caller's PID namespace.
+    /// The same client, retrying for this long each call that is safe to repeat.
+    pub fn patient(self, patience: Duration) -> Client {
+        Client { patience, ..self }
+    }
+
+    /// Who runs a socket's server, by the kernel's word when this client was made.
+    pub fn server_uid(&self) -> Option<u32> {
+        self.server.map(|server| server.uid())
+    }
+
+    /// `None` also if the server is outside the caller's PID namespace.
     pub fn server_pid(&self) -> Option<u32> {
-        self.server.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|pid| *pid != 0)
+        self.server?.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|pid| *pid != 0)
     }
 
-    /// Also makes the agent read its cards, so that what is asked next is current.
-    pub async fn describe(&self) -> Result<HostInfo, Error> {
-        Ok(call(HostServiceClient::new(self.channel.clone()).describe(v1::DescribeRequest {})).await?.try_into()?)
+    /// For the generated clients, and calls that this type has no method for.
+    pub fn connection(&self) -> Connection {
+        self.connection.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub async fn nodes(&self) -> Result<Vec<NodeStatus>, Error> {
-        let mut service = ClusterServiceClient::new(self.channel.clone());
-        let (mut nodes, mut page_token) = (Vec::new(), String::new());
+    /// Makes a call that is safe to repeat, connecting again if need be.
+    async fn call<T, F>(&self, call: impl Fn(Connection) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
+        let (mut pause, mut give_up_at) = (FIRST_RETRY, None);
+        let mut result = answer(call(self.connection())).await;
         loop {
-            let page = call(service.list_nodes(v1::ListNodesRequest { page_size: 0, page_token })).await?;
-            nodes.extend(page.nodes);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(try_list(nodes)?);
+            match result {
+                Err(error)
+                    if error.is_transient()
+                        && *give_up_at.get_or_insert(Instant::now() + self.patience) > Instant::now() => {}
+                result => return result,
             }
+            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+            pause = LAST_RETRY.min(pause * 2);
+            result = async { answer(call(self.reconnect().await?)).await }.await;
         }
     }
 
-    /// Every lease that has not ended, in order of arrival.
-    pub async fn leases(&self) -> Result<Vec<Lease>, Error> {
-        let (mut leases, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let page = call(self.lease_service().list(v1::ListRequest { page_size: 0, page_token })).await?;
-            leases.extend(page.leases);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(try_list(leases)?);
-            }
-        }
-    }
-
-    pub async fn lease(&self, id: LeaseId) -> Result<Lease, Error> {
-        Ok(required(call(self.lease_service().get(v1::GetRequest { lease_id: id.into() })).await?.lease, "lease")?)
-    }
-
-    /// Returns at once, while the job may still be stopping.
-    pub async fn release(&self, id: LeaseId) -> Result<Lease, Error> {
-        Ok(required(
-            call(self.lease_service().release(v1::ReleaseRequest { lease_id: id.into() })).await?.lease,
-            "lease",
-        )?)
-    }
-
-    /// Returns when the guard enforces the new budget.
-    pub async fn resize(&self, id: LeaseId, memory: Memory) -> Result<Lease, Error> {
-        let request = v1::ResizeRequest { lease_id: id.into(), size: Some(memory.into()) };
-        Ok(required(call(self.lease_service().resize(request)).await?.lease, "lease")?)
-    }
-
-    pub async fn adopt(&self, id: LeaseId, pid: u32, request: Request) -> Result<Lease, Error> {
-        let request = v1::AdoptRequest { lease_id: id.into(), pid, request: Some(request.into()) };
-        Ok(required(call(HostServiceClient::new(self.channel.clone()).adopt(request)).await?.lease, "lease")?)
-    }
-
-    /// What would happen to a request now.
-    pub async fn foresee(&self, node: &NodeName, request: Request) -> Result<Outlook, Error> {
-        let request = v1::ExplainRequest { subject: Some(Subject::Request(request.into())), node: node.to_string() };
-        Ok(call(self.lease_service().explain(request)).await?.try_into()?)
-    }
-
-    /// A lease, by default the caller's latest, and why it waits if it does.
-    pub async fn explain(&self, id: Option<LeaseId>) -> Result<(Lease, Option<Wait>), Error> {
-        let subject = Some(id.map_or(Subject::Latest(true), |id| Subject::LeaseId(id.into())));
-        let answer = call(self.lease_service().explain(v1::ExplainRequest { subject, node: String::new() })).await?;
-        let wait = match answer.outlook {
-            Some(v1::explain_response::Outlook::Waits(wait)) => Some(wait.try_into()?),
-            _ => None,
+    async fn reconnect(&self) -> Result<Connection, Error> {
+        let connection = match &*self.target {
+            Target::Socket(address) => connection::to_socket(address).await?.0,
+            Target::Cluster(cluster) => cluster.dial().await?,
         };
-        Ok((required(answer.lease, "lease")?, wait))
-    }
-
-    /// The generated client, for calls that this type has no method for.
-    pub fn lease_service(&self) -> LeaseServiceClient<Channel> {
-        LeaseServiceClient::new(self.channel.clone())
+        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) = connection.clone();
+        Ok(connection)
     }
 }

@@ -1,85 +1,138 @@
 //! `AgentService`: one stream for each agent.
 
-use gpulease_core::NodeName;
 use gpulease_core::link::{Hello, PROTOCOL_VERSION, ToAgent};
+use gpulease_core::{Caller, Denial, NodeName, Now, Reason};
 use gpulease_proto::denied;
 use gpulease_proto::v1::agent_service_server::AgentService;
 use gpulease_proto::v1::{JoinRequest, JoinResponse, join_request};
+use gpulease_store::Change;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Coordinator;
+use crate::access::Identity;
+use crate::engine::{Engine, stopped};
 
-type Outbox = mpsc::UnboundedSender<Result<JoinResponse, Status>>;
+pub(crate) type Stream = mpsc::UnboundedSender<Result<JoinResponse, Status>>;
 
 #[tonic::async_trait]
 impl AgentService for Coordinator {
     type JoinStream = UnboundedReceiverStream<Result<JoinResponse, Status>>;
 
     async fn join(&self, request: Request<Streaming<JoinRequest>>) -> Result<Response<Self::JoinStream>, Status> {
-        let mut inbound = request.into_inner();
-        let Some(JoinRequest { kind: Some(join_request::Kind::Hello(hello)) }) = inbound.message().await? else {
-            return Err(Status::invalid_argument("the first message must be `hello`"));
+        let (identity, mut inbound) = (Identity::of(&request)?, request.into_inner());
+        let Some(JoinRequest { kind: Some(join_request::Kind::Hello(hello)) }) =
+            identity.unless_revoked(inbound.message()).await?
+        else {
+            return Err(denied(Reason::Invalid.because("the first message must be `hello`")));
         };
         if hello.protocol_version > PROTOCOL_VERSION {
-            return Err(Status::failed_precondition(
-                "this agent is newer than the coordinator; upgrade the coordinator first",
-            ));
+            let cause = format!(
+                "this agent speaks protocol {}, and the coordinator only up to {PROTOCOL_VERSION}",
+                hello.protocol_version
+            );
+            return Err(denied(Reason::TooNew.because(cause).hint("upgrade the coordinator first")));
         }
         let hello = Hello::try_from(hello).map_err(denied)?;
-        let (outbox, outbound) = mpsc::unbounded_channel();
+        let (stream, outbound) = mpsc::unbounded_channel();
         let (accept, accepted) = oneshot::channel();
         // A task of its own sees the connection through, so that a call dropped half-way cannot leave the node taken.
-        tokio::spawn(self.clone().attend(hello, inbound, outbox, accept));
-        accepted.await.map_err(|_| Status::unavailable("the coordinator has stopped"))??;
+        tokio::spawn(self.clone().attend(identity, hello, inbound, stream, accept));
+        accepted.await.map_err(|_| stopped())??;
         Ok(Response::new(UnboundedReceiverStream::new(outbound)))
+    }
+}
+
+impl Engine {
+    fn is_current(&self, node: &NodeName, stream: &Stream) -> bool {
+        self.agents.get(node).is_some_and(|current| current.same_channel(stream))
+    }
+
+    fn hang_up(&mut self, node: &NodeName, stream: &Stream, now: Now) {
+        if self.is_current(node, stream) {
+            self.agents.remove(node);
+            self.ledger.on_disconnect(node, now, &mut self.effects);
+        }
     }
 }
 
 impl Coordinator {
     async fn attend(
         self,
+        identity: Identity,
         hello: Hello,
         inbound: Streaming<JoinRequest>,
-        outbox: Outbox,
+        stream: Stream,
         accept: oneshot::Sender<Result<(), Status>>,
     ) {
-        let (node, registered) = (hello.node.clone(), outbox.clone());
-        let joined = self.ask(move |engine, now| {
-            let node = hello.node.clone();
-            engine
-                .ledger
-                .on_hello(hello, now, &mut engine.effects)
-                .map_err(|taken| Status::already_exists(taken.to_string()))?;
-            engine.effects.messages.push((node.clone(), ToAgent::Welcome));
-            engine.agents.insert(node, registered);
-            Ok(())
-        });
-        if let Err(status) = joined.await {
+        let (node, coordinator, caller, registered) =
+            (hello.node.clone(), self.clone(), identity.caller.clone(), stream.clone());
+        let joined = self.ask(move |engine, now| coordinator.admit(engine, &caller, hello, registered, now)).await;
+        if let Err(status) = joined {
+            tracing::error!(%node, cause = status.message(), "refused an agent");
             accept.send(Err(status)).ok();
             return;
         }
         accept.send(Ok(())).ok();
         tracing::info!(%node, "an agent has joined");
-        if let Err(status) = self.relay(&node, inbound).await {
-            tracing::warn!(%node, cause = status.message(), "an agent's stream has failed");
-            outbox.send(Err(status)).ok();
+        let ended = identity.unless_revoked(self.relay(&node, inbound, &stream)).await;
+        tracing::warn!(%node, cause = ended.as_ref().err().map(Status::message), "an agent has gone; its leases stay charged");
+        if let Err(status) = ended {
+            stream.send(Err(status)).ok();
         }
-        self.submit(move |engine, _| {
-            engine.agents.remove(&node);
-            // What was meant for this stream must not reach the next: `hello` settles all of it.
-            engine.effects.messages.retain(|(to, _)| *to != node);
-            engine.ledger.on_disconnect(&node, &mut engine.effects);
-        });
+        self.submit(move |engine, now| engine.hang_up(&node, &stream, now));
     }
 
-    async fn relay(&self, node: &NodeName, mut inbound: Streaming<JoinRequest>) -> Result<(), Status> {
-        while let Some(request) = inbound.message().await? {
-            if let Some(message) = request.into_message().map_err(denied)? {
-                let node = node.clone();
-                self.submit(move |engine, now| engine.ledger.on_message(&node, message, now, &mut engine.effects));
-            }
+    /// A token that is bound to no node is bound by its first hello that succeeds.
+    fn admit(
+        &self,
+        engine: &mut Engine,
+        caller: &Caller,
+        hello: Hello,
+        stream: Stream,
+        now: Now,
+    ) -> Result<(), Denial> {
+        let node = hello.node.clone();
+        let stored = if let Caller::Token(token) = caller { self.keyring.get(&token.id) } else { None };
+        if let Some((token, bound)) = stored
+            .as_ref()
+            .and_then(|token| Some((&token.info.id, token.info.node.as_ref()?)))
+            .filter(|(_, bound)| **bound != node)
+        {
+            let hint = "each host needs a token of its own, and keeps its --node-name";
+            return Err(Reason::WrongRole
+                .because(format!("token {token} is bound to node {bound}, and this is {node}"))
+                .hint(hint));
+        }
+        engine.ledger.on_hello(hello, now, &mut engine.effects)?;
+        if let Some(mut token) = stored.filter(|token| token.info.node.is_none()) {
+            token.info.node = Some(node.clone());
+            engine.changes.push(Change::token(&token.info.id, Some(&token)));
+            self.keyring.put(token);
+        }
+        engine.effects.messages.push((node.clone(), ToAgent::Welcome));
+        if let Some(replaced) = engine.agents.insert(node, stream) {
+            replaced.send(Err(Status::unavailable("the agent has opened a newer stream"))).ok();
+        }
+        Ok(())
+    }
+
+    async fn relay(&self, node: &NodeName, mut inbound: Streaming<JoinRequest>, stream: &Stream) -> Result<(), Status> {
+        while let Some(request) =
+            tokio::select! { request = inbound.message() => request?, () = stream.closed() => None }
+        {
+            let Some(message) = request.into_message().map_err(denied)? else { continue };
+            let (node, stream) = (node.clone(), stream.clone());
+            self.submit(move |engine, now| {
+                if engine.is_current(&node, &stream)
+                    && let Err(denial) = engine.ledger.on_message(&node, message, now, &mut engine.effects)
+                {
+                    tracing::error!(%node, cause = denial.cause, "cut off an agent");
+                    stream.send(Err(denied(denial))).ok();
+                    engine.hang_up(&node, &stream, now);
+                }
+            });
         }
         Ok(())
     }

@@ -1,60 +1,98 @@
 //! The one thread that owns the ledger and the store.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use gpulease_core::{Denial, LeaseId, NodeName, Now};
+use gpulease_core::{Denial, Lease, LeaseId, LeaseState, NodeName, Now, Tick};
 use gpulease_ledger::{Effects, Ledger};
-use gpulease_proto::v1::JoinResponse;
-use gpulease_store::{Record, Store, StoreError};
-use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::oneshot;
+use gpulease_proto::denied;
+use gpulease_store::{Change, Contents, Store, StoreError};
+use tokio::sync::{broadcast, oneshot};
 use tonic::Status;
+
+use crate::Certificates;
+use crate::agents::Stream;
+use crate::keyring::Keyring;
 
 /// The most events that share one commit.
 const MAX_GROUP: usize = 1024;
+
 /// A change that nobody waits for is held back this long at most, to share the next commit.
 const LAZY_COMMIT: Duration = Duration::from_millis(100);
 
+/// While anything is timed, the thread wakes this often; a gap of `ABSENCE` then means that it was paused or stalled.
+const PULSE: Duration = Duration::from_millis(250);
+const ABSENCE: Duration = Duration::from_secs(1);
+
+/// How many changes are kept for slow watchers, for all of them together.
+const WATCH_BACKLOG: usize = 16_384;
+
 type Job = Box<dyn FnOnce(&mut Engine, Now) + Send>;
+
+/// A lease after a change, with the change's number.
+pub(crate) type Event = (u64, Arc<Lease>);
 
 /// A handle on the coordinator's thread, which runs until the last handle is dropped or a commit fails.
 #[derive(Clone)]
 pub struct Coordinator {
     jobs: mpsc::Sender<Job>,
+    pub(crate) keyring: Keyring,
+    /// `None` if it listens on no port.
+    pub(crate) certificates: Option<Arc<Certificates>>,
 }
 
 pub(crate) struct Engine {
     pub ledger: Ledger,
     pub effects: Effects,
-    pub agents: HashMap<NodeName, UnboundedSender<Result<JoinResponse, Status>>>,
-    /// Callers who wait for a resize to end.
+    /// To store with the next commit, beside the ledger's own.
+    pub changes: Vec<Change>,
+    pub agents: HashMap<NodeName, Stream>,
+    /// Callers who wait for a resize to end, and for a lease to change.
     pub resizes: HashMap<LeaseId, oneshot::Sender<Result<(), Denial>>>,
+    pub awaited: HashMap<LeaseId, Vec<oneshot::Sender<Lease>>>,
+    /// Made for the first watcher.
+    watchers: Option<broadcast::Sender<Event>>,
+    events: Vec<Event>,
+    pub revision: u64,
+    unsynced: BTreeSet<LeaseId>,
     answers: Vec<Box<dyn FnOnce() + Send>>,
     store: Store,
+}
+
+pub(crate) fn stopped() -> Status {
+    Status::unavailable("the coordinator has stopped")
 }
 
 impl Coordinator {
     /// Starts the thread. The receiver gives the write error that stopped it, upon which the process should exit.
     pub fn start(
         store: Store,
-        records: Vec<Record>,
+        contents: Contents,
+        certificates: Option<Certificates>,
         clock: fn() -> Now,
     ) -> (Coordinator, oneshot::Receiver<StoreError>) {
         let (jobs, inbox) = mpsc::channel();
         let (failed, failure) = oneshot::channel();
-        let ledger = Ledger::restore(records);
+        let keyring = Keyring::default();
+        contents.tokens.into_iter().for_each(|token| keyring.put(token));
         let engine = Engine {
-            ledger,
+            ledger: Ledger::restore(contents.leases, contents.nodes, clock()),
             effects: Effects::default(),
+            changes: Vec::new(),
             agents: HashMap::new(),
             resizes: HashMap::new(),
+            awaited: HashMap::new(),
+            watchers: None,
+            events: Vec::new(),
+            revision: 0,
+            unsynced: BTreeSet::new(),
             answers: Vec::new(),
             store,
         };
         std::thread::spawn(move || engine.run(&inbox, clock).map_err(|error| failed.send(error)).ok());
-        (Coordinator { jobs }, failure)
+        (Coordinator { jobs, keyring, certificates: certificates.map(Arc::new) }, failure)
     }
 
     /// Runs `job` on the coordinator's thread, after those submitted before it.
@@ -65,43 +103,87 @@ impl Coordinator {
     /// Like [`Self::submit`], and gives the result once all that it saw or changed is synced.
     pub(crate) async fn ask<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Engine, Now) -> Result<T, Status> + Send + 'static,
+        job: impl FnOnce(&mut Engine, Now) -> Result<T, Denial> + Send + 'static,
     ) -> Result<T, Status> {
         let (answer, answered) = oneshot::channel();
         self.submit(move |engine, now| {
             let result = job(engine, now);
             engine.answers.push(Box::new(move || _ = answer.send(result)));
         });
-        answered.await.unwrap_or_else(|_| Err(Status::unavailable("the coordinator has stopped")))
+        answered.await.map_err(|_| stopped())?.map_err(denied)
+    }
+
+    /// Returns once all that has happened so far is on disk.
+    pub async fn sync(&self) {
+        self.ask(|_, _| Ok(())).await.ok();
     }
 }
 
 impl Engine {
+    /// Gives the changes from here on, and perhaps a few that [`Self::revision`] already covers.
+    pub fn subscribe(&mut self) -> broadcast::Receiver<Event> {
+        self.watchers.get_or_insert_with(|| broadcast::Sender::new(WATCH_BACKLOG)).subscribe()
+    }
+
     fn run(mut self, inbox: &Receiver<Job>, clock: fn() -> Now) -> Result<(), StoreError> {
+        let (mut awake, mut commit_by) = (clock().tick, None::<Tick>);
         loop {
-            let patience = if self.effects.changed.is_empty() { Duration::MAX } else { LAZY_COMMIT };
-            match inbox.recv_timeout(patience) {
-                Ok(first) => {
-                    std::iter::once(first)
-                        .chain(inbox.try_iter())
-                        .take(MAX_GROUP)
-                        .for_each(|job| job(&mut self, clock()));
-                    if !self.answers.is_empty() || !self.effects.messages.is_empty() || !self.effects.resized.is_empty()
-                    {
-                        self.commit_then_answer()?;
-                    }
-                }
-                Err(RecvTimeoutError::Timeout) => self.commit_then_answer()?,
+            let due = self.ledger.next_deadline().map(|due| due.min(awake + PULSE));
+            let patience = due.into_iter().chain(commit_by).min().map_or(Duration::MAX, |at| at.since(clock().tick));
+            let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return self.commit_then_answer(),
+                received => received.ok(),
+            };
+            let now = clock();
+            if now.tick.since(std::mem::replace(&mut awake, now.tick)) >= ABSENCE && due.is_some() {
+                self.ledger.on_return(now, &mut self.effects);
+            }
+            for job in first.into_iter().chain(inbox.try_iter()).take(MAX_GROUP) {
+                job(&mut self, clock());
+                self.note_changes(now);
+            }
+            self.ledger.advance(now, &mut self.effects);
+            self.note_changes(now);
+
+            let Effects { messages, resized, changed_nodes, .. } = &self.effects;
+            let unsynced = !(self.unsynced.is_empty() && changed_nodes.is_empty());
+            let awaited =
+                !(self.answers.is_empty() && self.events.is_empty() && messages.is_empty() && resized.is_empty());
+            commit_by = commit_by.or(unsynced.then_some(now.tick + LAZY_COMMIT));
+            if awaited || commit_by.is_some_and(|by| now.tick >= by) {
+                self.commit_then_answer()?;
+                commit_by = None;
+            }
+        }
+    }
+
+    /// After each event, so that watchers see every state that a lease passes through, though commits are shared.
+    fn note_changes(&mut self, now: Now) {
+        self.watchers.take_if(|watchers| watchers.receiver_count() == 0);
+        for id in std::mem::take(&mut self.effects.changed) {
+            self.unsynced.insert(id);
+            let Some(lease) = self.ledger.lease(id) else { continue };
+            if self.watchers.is_some() {
+                self.revision += 1;
+                self.events.push((self.revision, Arc::new(self.ledger.published(lease, now))));
+            }
+            for caller in
+                (lease.state != LeaseState::Offered).then(|| self.awaited.remove(&id)).flatten().into_iter().flatten()
+            {
+                let lease = self.ledger.published(lease, now);
+                self.answers.push(Box::new(move || _ = caller.send(lease)));
             }
         }
     }
 
     /// The only way in which anything leaves this thread.
     fn commit_then_answer(&mut self) -> Result<(), StoreError> {
-        let Effects { changed, messages, resized } = std::mem::take(&mut self.effects);
-        if !changed.is_empty() {
-            self.store.commit(changed.into_iter().map(|id| (id, self.ledger.record(id))))?;
+        let Effects { changed_nodes, messages, resized, .. } = std::mem::take(&mut self.effects);
+        self.changes
+            .extend(std::mem::take(&mut self.unsynced).into_iter().map(|id| Change::lease(id, self.ledger.record(id))));
+        self.changes.extend(changed_nodes.iter().map(|name| Change::node(name, self.ledger.known_node(name))));
+        if !self.changes.is_empty() {
+            self.store.commit(self.changes.drain(..))?;
         }
         for (node, message) in messages {
             if let Some(agent) = self.agents.get(&node) {
@@ -110,6 +192,9 @@ impl Engine {
         }
         for (id, outcome) in resized {
             self.resizes.remove(&id).map(|caller| caller.send(outcome));
+        }
+        for event in self.events.drain(..) {
+            self.watchers.as_ref().map(|watchers| watchers.send(event));
         }
         self.answers.drain(..).for_each(|answer| answer());
         Ok(())

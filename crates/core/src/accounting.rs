@@ -23,7 +23,7 @@ pub struct Claim {
 }
 
 /// A card's books at one moment.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Account {
     pub capacity: Mib,
     pub leased: Mib,

@@ -15,6 +15,11 @@ pub enum Reason {
     Busy,
     Unreachable,
     Conflict,
+    Unauthenticated,
+    WrongRole,
+    NeverFits,
+    Limit,
+    TooNew,
     /// From a later version.
     Unknown,
 }

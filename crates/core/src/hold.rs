@@ -88,7 +88,8 @@ pub struct Budget {
 /// A reading that began while `window` was open.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Measured {
-    pub window: u64,
+    /// `None` for all of a lease's wrappers but the one that is to answer.
+    pub window: Option<u64>,
     pub seats: Vec<Measure>,
 }
 
@@ -127,6 +128,8 @@ pub struct Open {
     /// The wrapper acts on the first answer, so that answer must rest on a fresh reading.
     pub impatient: bool,
     pub running: Option<Running>,
+    /// The lease exists, and the caller wants to run one more command in it.
+    pub guest: bool,
 }
 
 /// What a wrapper whose job has started tells an agent that may not know of it.
@@ -141,7 +144,7 @@ pub struct Running {
 pub enum ToWrapper {
     Waiting(Wait),
     Refused(Refusal),
-    Granted(Grant),
+    Granted(Box<Grant>),
     Attached,
     Stop(EndReason),
     Closed(Closed),
@@ -153,8 +156,8 @@ pub enum ToWrapper {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Grant {
-    /// The size that was granted, which differs from the one asked under `--mem auto`.
-    pub memory: Memory,
+    /// As it was granted: `--mem auto` has its size by now.
+    pub request: Request,
     pub seats: Vec<Seat>,
     /// CUDA's number for each seat, in PCI order. Empty where only UUIDs are safe.
     pub cuda_indices: Vec<u32>,

@@ -130,8 +130,6 @@ pub struct User {
 }
 
 impl User {
-    /// Whether this user may end a lease that `owner` holds.
-    pub fn controls(&self, owner: &User) -> bool {
-        self.uid == 0 || self.name == owner.name
-    }
+    /// The uid of a user whom a host does not know, or has not been asked about.
+    pub const NO_UID: u32 = u32::MAX;
 }

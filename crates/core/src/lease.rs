@@ -1,24 +1,76 @@
 //! A lease, from request to end.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::accounting::Claim;
-use crate::{DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName, Oom, Request, User, WallTime};
+use crate::text::clean;
+use crate::{DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Mib, NodeName, Oom, Request, User, WallTime};
 
 /// Who asked for what, and when. Only the size ever changes, by an estimate or a resize.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub id: LeaseId,
     pub owner: User,
-    /// The host on which the request was made.
-    pub node: NodeName,
+    /// The host whose agent brought the request. `None` for one made to the coordinator, which has `terms` instead.
+    pub node: Option<NodeName>,
     pub request: Request,
     pub created_at: WallTime,
+    #[serde(default)]
+    pub terms: Option<Terms>,
+}
+
+/// What a lease that no wrapper holds has in the wrapper's place.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub ttl: Duration,
+    /// See [`crate::Caller::principal`].
+    pub caller: String,
+    pub key: Option<String>,
+    /// Of the call that made it, to tell a retry from another call with the same key.
+    pub digest: u32,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Terms {
+    pub const DEFAULT_TTL: Duration = Duration::from_secs(600);
+    pub const TTLS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
+    pub const MAX_LABELS: usize = 16;
+
+    pub fn check_ttl(ttl: Duration) -> Result<Duration, Invalid> {
+        let hint = "it may be from 100ms to 7d; renew a lease to keep it longer";
+        Terms::TTLS.contains(&ttl).then_some(ttl).ok_or_else(|| Invalid::new("the TTL is out of range", hint))
+    }
+
+    pub fn validated(mut self) -> Result<Terms, Invalid> {
+        Terms::check_ttl(self.ttl)?;
+        let texts = self.labels.iter().flat_map(|(key, value)| [key, value]).chain(&self.key);
+        if self.labels.len() > Terms::MAX_LABELS || texts.map(String::len).any(|length| length > MAX_LABEL_BYTES) {
+            let hint =
+                format!("there may be {} labels, and {MAX_LABEL_BYTES} bytes in a key or value", Terms::MAX_LABELS);
+            return Err(Invalid::new("the labels or the idempotency key are too long", hint));
+        }
+        let cleaned = |(key, value): (String, String)| (clean(&key, MAX_LABEL_BYTES), clean(&value, MAX_LABEL_BYTES));
+        self.labels = self.labels.into_iter().map(cleaned).collect();
+        Ok(self)
+    }
 }
 
 impl Ticket {
+    /// For a request that a wrapper, or an adoption, has brought to a host's agent.
+    pub fn local(id: LeaseId, owner: User, node: NodeName, request: Request, created_at: WallTime) -> Ticket {
+        Ticket {
+            id,
+            owner,
+            node: Some(node),
+            request: Request { node_count: 1, nodes: Vec::new(), ..request },
+            created_at,
+            terms: None,
+        }
+    }
     pub fn claim(&self, seat: &Seat) -> Claim {
         Claim { lease: self.id, budget: seat.budget, whole: self.request.memory == Memory::All }
     }
@@ -36,11 +88,14 @@ pub struct Seat {
     #[serde(skip)]
     pub used: Mib,
     pub peak: Mib,
+    /// Its node has no process of the lease left, though others may have.
+    #[serde(default)]
+    pub freed: bool,
 }
 
 impl Seat {
     pub fn new(node: NodeName, uuid: DeviceUuid, index: u32, budget: Mib) -> Seat {
-        Seat { node, uuid, index, budget, used: Mib::ZERO, peak: Mib::ZERO }
+        Seat { node, uuid, index, budget, used: Mib::ZERO, peak: Mib::ZERO, freed: false }
     }
 
     pub fn measure(&mut self, used: Mib) {
@@ -92,6 +147,8 @@ pub enum EndReason {
     Failed,
     /// The job used memory that was promised to another.
     Overrun,
+    /// Its TTL ran out, and it had no process or they have gone since.
+    Expired,
 }
 
 /// How a process ended.
@@ -114,6 +171,10 @@ impl Exit {
 }
 
 impl EndReason {
+    /// Whether the coordinator decided it, and not the job or its agent.
+    pub fn is_ordered(self) -> bool {
+        self == EndReason::Released
+    }
     pub fn as_str(self) -> &'static str {
         match self {
             EndReason::Exited => "exited",
@@ -124,6 +185,7 @@ impl EndReason {
             EndReason::Lost => "lost",
             EndReason::Failed => "failed",
             EndReason::Overrun => "overrun",
+            EndReason::Expired => "expired",
         }
     }
 }
@@ -138,6 +200,12 @@ pub struct Lease {
     pub ended_at: Option<WallTime>,
     /// Set from the moment that the lease is ending.
     pub end_reason: Option<EndReason>,
+    /// How often it has been offered seats, so that an agent's answer to one offer is not taken for another's.
+    #[serde(default)]
+    pub offer: u32,
+    /// When its TTL runs out, for display.
+    #[serde(skip)]
+    pub expires_at: Option<WallTime>,
     /// A waiter whose wrapper did not take up a grant, as after Ctrl-Z. It keeps its place, and is passed over.
     #[serde(default)]
     pub suspended: bool,
@@ -160,6 +228,8 @@ impl Lease {
             started_at: None,
             ended_at: None,
             end_reason: None,
+            offer: 0,
+            expires_at: None,
             suspended: false,
             unguarded: None,
             exit: None,
@@ -171,13 +241,18 @@ impl Lease {
     pub fn validated(mut self) -> Result<Lease, Invalid> {
         self.ticket.request = self.ticket.request.validated()?;
         let cards: BTreeSet<&DeviceUuid> = self.seats.iter().map(|seat| &seat.uuid).collect();
-        let seated = cards.len() == self.seats.len() && cards.len() == self.ticket.request.gpus as usize;
+        self.ticket.terms = self.ticket.terms.map(Terms::validated).transpose()?;
+        let nodes = self.seats.iter().map(|seat| &seat.node).collect::<BTreeSet<_>>().len().max(1);
+        let seated = cards.len() == self.seats.len() && cards.len() == nodes * self.ticket.request.gpus as usize;
         let sound = match self.state {
             LeaseState::Waiting => self.seats.is_empty(),
             LeaseState::Ended => seated || self.seats.is_empty(),
             _ => seated,
         };
-        if sound && self.end_reason.is_some() == (self.state >= LeaseState::Ending) {
+        if sound
+            && self.ticket.node.is_some() != self.ticket.terms.is_some()
+            && self.end_reason.is_some() == (self.state >= LeaseState::Ending)
+        {
             return Ok(self);
         }
         Err(Invalid::new(
@@ -186,11 +261,26 @@ impl Lease {
         ))
     }
 
-    /// The same lease on a host that has been renamed.
-    pub fn moved_to(mut self, node: &NodeName) -> Lease {
-        self.ticket.node = node.clone();
-        self.seats.iter_mut().for_each(|seat| seat.node = node.clone());
+    /// The same lease after a host has been renamed. With no old name, all of its hosts are.
+    pub fn moved(mut self, from: Option<&NodeName>, to: &NodeName) -> Lease {
+        let names = self.ticket.node.iter_mut().chain(self.seats.iter_mut().map(|seat| &mut seat.node));
+        names.filter(|name| from.is_none_or(|from| *name == from)).for_each(|name| *name = to.clone());
         self
+    }
+
+    /// The nodes on which it holds memory.
+    pub fn nodes(&self) -> BTreeSet<NodeName> {
+        self.seats.iter().filter(|seat| !seat.freed).map(|seat| seat.node.clone()).collect()
+    }
+
+    pub fn is_on(&self, node: &NodeName) -> bool {
+        self.ticket.node.as_ref() == Some(node) || self.seats.iter().any(|seat| seat.node == *node)
+    }
+
+    /// As one node's agent knows it.
+    pub fn part_on(&self, node: &NodeName) -> Lease {
+        let seats = self.seats.iter().filter(|seat| seat.node == *node).cloned().collect();
+        Lease { seats, ticket: self.ticket.clone(), unguarded: self.unguarded.clone(), oom: self.oom.clone(), ..*self }
     }
 
     pub fn id(&self) -> LeaseId {

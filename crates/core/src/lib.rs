@@ -5,6 +5,7 @@
 //! fixtures under `tests/fixtures` pin.
 
 pub mod accounting;
+mod caller;
 mod denial;
 pub mod envelope;
 pub mod hold;
@@ -21,20 +22,23 @@ mod status;
 mod tenancy;
 pub mod text;
 mod time;
+mod token;
 pub mod wording;
 
+pub use caller::{Caller, Role, TokenInfo};
 pub use denial::{Denial, Reason};
 pub use ids::{DeviceUuid, LeaseId, NodeName, User};
-pub use lease::{EndReason, Exit, Lease, LeaseState, Seat, Ticket};
+pub use lease::{EndReason, Exit, Lease, LeaseState, Seat, Terms, Ticket};
 pub use oom::{Cause, Culprit, Oom};
 pub use outlook::{Obstacle, Outlook, Refusal, Wait};
 pub use reading::{Device, DeviceReading, Outsider, READING_MAX_AGE, Reading, Usage};
 pub use request::{DeviceSelector, MAX_GPUS, MAX_LABEL_BYTES, Request};
 pub use simulation::{SimulatedCards, Simulation};
 pub use size::{Memory, Mib};
-pub use status::{DeviceState, DeviceStatus, Holder, NodeStatus};
+pub use status::{DeviceState, DeviceStatus, Holder, KnownNode, NodeStatus};
 pub use tenancy::{ProcessId, Tenancy};
 pub use time::{Now, Tick, WallTime, format_duration, parse_duration};
+pub use token::{Token, hex};
 
 /// Input that cannot be used: the cause, and what to give instead.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! What an agent and the coordinator say to each other. `proto/gpulease/v1/agent.proto` gives the rules.
 
 use crate::hold::Growth;
-use crate::{Denial, EndReason, Exit, Lease, LeaseId, Memory, Mib, NodeName, Oom, Reading, Refusal, Wait};
+use crate::{Denial, DeviceUuid, EndReason, Exit, Lease, LeaseId, Memory, Mib, NodeName, Oom, Reading, Refusal, Wait};
 
 /// The version of the agent protocol that this build speaks.
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -11,6 +11,9 @@ pub const PROTOCOL_VERSION: u32 = 1;
 pub struct Hello {
     pub node: NodeName,
     pub simulated: bool,
+    /// The same for an agent that has restarted, and different for any other.
+    pub instance: u64,
+    pub cards: Vec<DeviceUuid>,
     /// Every lease that the agent holds or awaits, in order of arrival.
     pub leases: Vec<Lease>,
 }
@@ -74,4 +77,8 @@ pub enum ToAgent {
     Resize(LeaseId, Resize),
     /// There is no room for the growth that the job asked for.
     NoGrowth(LeaseId),
+    /// An offer that no client has heard of is taken back.
+    Withdraw(LeaseId),
+    /// The lease's TTL has run out, so it is to be closed once it has no process; or it has been renewed after all.
+    Expiry(LeaseId, bool),
 }

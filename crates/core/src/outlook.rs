@@ -1,6 +1,6 @@
 //! Why a request starts, waits or can never fit.
 
-use crate::{DeviceStatus, LeaseId, Memory, Mib, Seat};
+use crate::{DeviceStatus, LeaseId, Memory, Mib, NodeName, Seat};
 
 /// What would happen to a request now.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,6 +21,10 @@ pub struct Wait {
     pub closest: Vec<DeviceStatus>,
     /// The largest size per GPU with which the same request would start at once.
     pub starts_now: Option<Mib>,
+    /// Whose cards `closest` are, if the request may go to more than one node.
+    pub node: Option<NodeName>,
+    /// A few nodes that it may not go to and would start on now, with the most that a card there has available.
+    pub elsewhere: Vec<(NodeName, Mib)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +35,25 @@ pub enum Obstacle {
     Stale,
     /// Too few of the suitable cards are in service.
     Unavailable,
+    /// The host's agent is not connected.
+    Down,
+    /// The host's agent cannot reach the coordinator, so the request has no place yet.
+    NoCoordinator,
+}
+
+impl Wait {
+    /// What an agent says by itself.
+    pub fn for_coordinator(memory: Memory) -> Wait {
+        Wait {
+            place: 0,
+            memory,
+            obstacle: Obstacle::NoCoordinator,
+            closest: Vec::new(),
+            starts_now: None,
+            node: None,
+            elsewhere: Vec::new(),
+        }
+    }
 }
 
 impl Obstacle {
@@ -38,6 +61,8 @@ impl Obstacle {
         match self {
             Obstacle::Room => "room",
             Obstacle::Stale => "stale",
+            Obstacle::Down => "down",
+            Obstacle::NoCoordinator => "no_coordinator",
             Obstacle::Unavailable => "unavailable",
         }
     }
@@ -52,6 +77,8 @@ pub enum Refusal {
     TooFew { matching: u32, cards: Vec<DeviceStatus> },
     /// Too few of the matching `cards`, largest first, are large enough.
     TooLarge { cards: Vec<DeviceStatus> },
+    /// Only `matching` of the nodes that it may go to could ever hold it. `largest` is the largest card that passes its filters.
+    TooFewNodes { matching: u32, largest: Option<(NodeName, Box<DeviceStatus>)> },
     /// Only the end of the lease in which the request was made could make room.
     Nested { parent: LeaseId, room: Option<Mib> },
 }

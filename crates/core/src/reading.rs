@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{DeviceUuid, LeaseId, Mib};
 
 /// A device takes no new lease on an older reading than this.
 pub const READING_MAX_AGE: Duration = Duration::from_secs(5);
 
 /// The facts about a card that do not change while it works.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Device {
     pub uuid: DeviceUuid,
     /// As NVML and nvidia-smi number it.

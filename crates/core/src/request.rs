@@ -8,14 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::{clean, count, quoted};
 use crate::time::MAX_DURATION;
-use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib};
+use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName};
 
 /// The most GPUs in one lease, and the most entries in a list of cards.
 pub const MAX_GPUS: u32 = 64;
+/// The most nodes in one lease, and in a list of nodes to choose from.
+pub const MAX_NODES: u32 = 1024;
+
 /// The longest name or model filter.
 pub const MAX_LABEL_BYTES: usize = 200;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Request {
     /// Per GPU.
     pub memory: Memory,
@@ -25,7 +28,14 @@ pub struct Request {
     /// What each budget may grow to on demand.
     #[serde(default)]
     pub max_memory: Option<Mib>,
+    /// On each node.
     pub gpus: u32,
+    /// How many nodes, all or nothing.
+    #[serde(default = "one")]
+    pub node_count: u32,
+    /// The nodes to choose from. Empty means any.
+    #[serde(default)]
+    pub nodes: Vec<NodeName>,
     /// The cards to choose from, numbered as in nvidia-smi. Empty means any.
     pub gpu_ids: Vec<DeviceSelector>,
     /// The caller's `CUDA_VISIBLE_DEVICES`, numbered in PCI order, if it has one.
@@ -41,6 +51,10 @@ pub struct Request {
     pub parent: Option<LeaseId>,
 }
 
+fn one() -> u32 {
+    1
+}
+
 impl Request {
     pub const DEFAULT_LINGER: Duration = Duration::from_secs(120);
     pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -52,6 +66,8 @@ impl Request {
             auto: false,
             max_memory: None,
             gpus: 1,
+            node_count: 1,
+            nodes: Vec::new(),
             gpu_ids: Vec::new(),
             visible: None,
             model: None,
@@ -84,6 +100,15 @@ impl Request {
         if !(1..=MAX_GPUS).contains(&self.gpus) {
             return refuse(format!("a lease has from 1 to {MAX_GPUS} GPUs, not {}", self.gpus), "try --gpus 1");
         }
+        self.nodes.sort();
+        self.nodes.dedup();
+        if !(1..=MAX_NODES).contains(&self.node_count) || self.nodes.len() > MAX_NODES as usize {
+            return refuse(format!("a lease has from 1 to {MAX_NODES} nodes, and may list as many"), "ask for fewer");
+        }
+        if !self.nodes.is_empty() && self.nodes.len() < self.node_count as usize {
+            let cause = format!("{} nodes cannot come from a list of {}", self.node_count, self.nodes.len());
+            return refuse(cause, "name more nodes, or none");
+        }
         if self.gpu_ids.len().max(self.visible.as_ref().map_or(0, Vec::len)) > MAX_GPUS as usize {
             return refuse(format!("a list of cards may have {MAX_GPUS} entries at most"), "shorten the list");
         }
@@ -113,7 +138,14 @@ impl Request {
         let listed = |list: &[DeviceSelector], index: u32| list.iter().any(|entry| entry.selects(index, &device.uuid));
         (self.gpu_ids.is_empty() || listed(&self.gpu_ids, device.index))
             && self.visible.as_deref().is_none_or(|visible| listed(visible, device.cuda_index.unwrap_or(device.index)))
-            && self.model.as_deref().is_none_or(|wanted| model_matches(wanted, &device.model))
+            && self.accepts_model(&device.model)
+    }
+
+    /// The filter may have alternatives, as in `A100,H100`.
+    pub fn accepts_model(&self, model: &str) -> bool {
+        let alternatives =
+            |wanted: &str| wanted.split([',', '|']).any(|one| !words(one).is_empty() && model_matches(one, model));
+        self.model.as_deref().is_none_or(alternatives)
     }
 }
 
@@ -128,7 +160,7 @@ fn model_matches(wanted: &str, model: &str) -> bool {
 }
 
 /// One entry of a list of cards.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceSelector {
     Index(u32),

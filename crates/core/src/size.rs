@@ -167,7 +167,7 @@ fn positive_millionths(number: &str, unit: &str, text: &str) -> Result<u128, Inv
 }
 
 /// How much of each GPU a request wants.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Memory {
     Mib(Mib),

@@ -1,6 +1,16 @@
 //! A picture of nodes and cards, for `status` and for explanations.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Device, LeaseId, Mib, NodeName, Outsider, WallTime};
+
+/// What is stored of a node, so that it is known while its agent is away.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownNode {
+    pub name: NodeName,
+    pub simulated: bool,
+    pub devices: Vec<Device>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeStatus {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Lease, Tick};
 
 /// A process within one boot. PIDs are reused; a PID with its start time is not.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
     /// Clock ticks since boot, as in `/proc/PID/stat`.
@@ -30,6 +30,12 @@ pub struct Tenancy {
     /// Its processes were adopted or attached, and no wrapper started them.
     #[serde(default)]
     pub adopted: bool,
+    /// Each `gpulease exec`, and each process that a launcher has attached. Like the command, they never linger out.
+    #[serde(default)]
+    pub attached: Vec<ProcessId>,
+    /// In a user's record of a lease that has a TTL: until when it counts with no process.
+    #[serde(default)]
+    pub expires: Option<Tick>,
 }
 
 impl Tenancy {
@@ -43,12 +49,14 @@ impl Tenancy {
             others: Vec::new(),
             lingering: false,
             adopted: false,
+            attached: Vec::new(),
+            expires: None,
         }
     }
 
     /// The job's known processes, without the wrapper.
     pub fn job(&self) -> impl Iterator<Item = ProcessId> {
-        self.command.iter().chain(&self.others).copied()
+        self.command.iter().chain(&self.attached).chain(&self.others).copied()
     }
 
     pub fn processes(&self) -> impl Iterator<Item = ProcessId> {

@@ -35,6 +35,19 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
+/// A text file as editors save it: UTF-8 or, after a byte-order mark, UTF-16.
+pub fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// `1 GPU`, `2 GPUs`, `2 processes`.
 pub fn count(n: usize, noun: &str) -> String {
     match n {

@@ -1,24 +1,26 @@
-//! `gpulease resize` and `gpulease adopt`: leases that are fitted to a job that already runs.
+//! `gpulease resize`, `renew` and `adopt`: leases that are fitted to a job as it goes.
+
+use std::time::Duration;
 
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{Request, Tenancy};
+use gpulease_core::{Mib, Request, Terms, format_duration};
 use gpulease_host::process;
 
-use crate::cli::{AdoptArgs, ResizeArgs};
-use crate::exit::{Exit, Failure};
+use crate::cli::{AdoptArgs, RenewArgs, ResizeArgs};
+use crate::exit::{Exit, FAILED, Failure};
 use crate::output::{self, Voice};
 use crate::site::Site;
 use crate::status::json;
-use crate::{acquire, connect};
+use crate::{acquire, connect, notes};
 
 pub async fn resize(args: &ResizeArgs, site: &Site) -> Result<Exit, Failure> {
     let voice = Voice { quiet: args.quiet };
-    let (client, _) = connect::describe(site, voice).await?;
+    let (client, _) = connect::reach(site, voice).await?;
     let lease = client.resize(args.id, args.mem).await?;
-    let record = site.is_shared().then(|| site.own_records().ok()?.get(args.id)).flatten();
-    if let Some(record) = record.filter(|record| record.adopted) {
-        site.own_records()?.save(&Tenancy { lease: lease.clone(), ..record }).ok();
-    }
+    notes::amend(site, args.id, |note| {
+        note.lease.set_budgets(lease.budgets());
+        note.lease.ticket.request.memory = lease.ticket.request.memory;
+    });
     voice.say(Message::new(format!("lease {} now has {}", args.id, wording::seats(&lease.seats))));
     Ok(Exit::OK)
 }
@@ -31,13 +33,36 @@ pub async fn adopt(args: AdoptArgs, site: &Site) -> Result<Exit, Failure> {
     let voice = Voice { quiet: false };
     let (client, _) = connect::describe(site, voice).await?;
     let lease = client.adopt(acquire::new_id(), args.pid, request).await?;
-    if let Some(info) = process.filter(|_| site.is_shared()) {
-        site.record_adopted(&lease, info.id)?;
-    }
+    notes::write(site, &lease, process.map(|info| info.id))?;
     // The agent has the lease, and the coordinator answers for it once it is committed.
     connect::settled(&client, lease.id()).await?;
-    let adopted =
-        format!("PID {} has {}, and only the watchdog holds it to that", args.pid, wording::seats(&lease.seats));
-    voice.say(Message::new(adopted));
+    let held = match lease.peak() {
+        Mib::ZERO => {
+            "the driver shows none of its use, so nothing holds it to that, and what it has may also count as outside use"
+        }
+        _ => "only the watchdog holds it to that",
+    };
+    voice.say(Message::new(format!("PID {} has {}, and {held}", args.pid, wording::seats(&lease.seats))));
     output::print(&if args.data.json { format!("{:#}\n", json::lease(&lease)) } else { format!("{}\n", lease.id()) })
+}
+
+pub async fn renew(args: &RenewArgs, site: &Site) -> Result<Exit, Failure> {
+    let (voice, ttl) = (Voice { quiet: args.quiet }, args.ttl.map(Terms::check_ttl).transpose()?);
+    let (client, _) = connect::reach(site, voice).await?;
+    let mut exit = Exit::OK;
+    for (&id, result) in args.ids.iter().zip(client.renew(&args.ids, ttl).await?) {
+        match result {
+            Ok(renewal) => {
+                let now = gpulease_host::now();
+                let left = Duration::from_secs_f64(renewal.expires_at.since(now.wall).as_secs_f64().round());
+                notes::amend(site, id, |note| note.expires = note.expires.map(|_| now.tick + left));
+                voice.say(Message::new(format!(
+                    "lease {id} lasts another {}, and as long as it has a process",
+                    format_duration(left)
+                )));
+            }
+            Err(denial) => exit = Failure::new(FAILED, denial.into()).report(),
+        }
+    }
+    Ok(exit)
 }

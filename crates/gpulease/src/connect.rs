@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use gpulease_client::{Client, Error};
@@ -13,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
+use crate::daemon::admin_socket;
 use crate::exit::{FAILED, Failure};
 use crate::output::Voice;
 use crate::site::{Site, Socket};
@@ -74,6 +77,46 @@ pub async fn describe(site: &Site, voice: Voice) -> Result<(Client, HostInfo), F
     let (client, host) = connect(site, voice, async |client| client.describe().await).await?;
     check_simulated(site, host.simulation.is_some())?;
     Ok((client, host))
+}
+
+/// For a command that can be about any host: the coordinator if one is named, else this host's server. The host is
+/// described only in that case.
+pub async fn reach(site: &Site, voice: Voice) -> Result<(Client, Option<HostInfo>), Failure> {
+    match (site.cluster()?, &site.given_state_dir) {
+        (Some(cluster), _) => Ok((Client::dial(cluster).await?, None)),
+        (None, Some(state_dir))
+            if !matches!(site.socket, Socket::Given(_))
+                && state_dir.join("admin.sock").exists()
+                && site.cards.is_none() =>
+        {
+            Ok((by_state_dir(state_dir).await?, None))
+        }
+        _ => describe(site, voice).await.map(|(client, host)| (client, Some(host))),
+    }
+}
+
+/// For a command that takes an admin. On the coordinator's own host, its state folder stands for a token.
+pub async fn as_admin(site: &Site) -> Result<Client, Failure> {
+    if let Some(cluster) = site.cluster()? {
+        return Ok(Client::dial(cluster).await?);
+    }
+    match by_state_dir(&site.daemon_state_dir()?).await {
+        Err(failure) if site.given_state_dir.is_none() || matches!(site.socket, Socket::Given(_)) => {
+            Client::connect(&site.address).await.map_err(|_| failure)
+        }
+        reached => reached,
+    }
+}
+
+async fn by_state_dir(state_dir: &Path) -> Result<Client, Failure> {
+    let connected = async {
+        let (path, _dir) = admin_socket(state_dir)?;
+        Client::connect(&SocketAddr::from_pathname(path)?).await
+    };
+    connected.await.map_err(|error| {
+        Failure::failed(format!("no coordinator answers in the state folder {}: {error}", state_dir.display()))
+            .hint("run this as the running coordinator's user with its --state-dir, or give --coordinator and an admin's token")
+    })
 }
 
 /// Waits for the coordinator to hear of a lease that the agent has made.

@@ -70,6 +70,7 @@ impl From<gpulease_client::Error> for Failure {
                 let code = match denial.reason {
                     Reason::Invalid => USAGE,
                     Reason::NoRoom => NOT_GRANTED,
+                    Reason::NeverFits => NEVER_FITS,
                     _ => FAILED,
                 };
                 Failure::new(code, denial.into())

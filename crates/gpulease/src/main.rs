@@ -5,13 +5,17 @@
 
 mod acquire;
 mod adjust;
+mod admin;
 mod cli;
 mod connect;
+mod daemon;
 mod doctor;
 mod exit;
+mod files;
+mod notes;
 mod output;
 mod release;
-mod serve;
+mod reserve;
 mod simulate;
 mod site;
 mod status;
@@ -41,22 +45,38 @@ extern "C" fn main() -> ! {
 
 fn run(inherited: &Inherited) -> Result<Exit, Failure> {
     let cli = cli::parse()?;
-    let site = Site::new(cli.site)?;
+
     // One thread: the wrapper forks, and takes its signals through a descriptor.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::failed(format!("cannot start: {error}")))?;
     // Dropping the runtime would wait for calls that may hang.
     Box::leak(Box::new(runtime)).block_on(async {
         match cli.command {
-            Command::Acquire(args) => acquire::run(*args, &site, inherited).await,
-            Command::Status(args) => status::run(&args, &site).await,
-            Command::Release(args) => release::run(&args, &site).await,
-            Command::Resize(args) => adjust::resize(&args, &site).await,
-            Command::Adopt(args) => adjust::adopt(args, &site).await,
-            Command::Why(args) => why::run(&args, &site).await,
-            Command::Doctor(args) => doctor::run(&args, &site).await,
-            Command::Probe => doctor::probe::run(),
-            Command::Serve(args) => serve::run(args, &site).await,
+            Command::Serve(args) => daemon::serve(args, cli.site).await,
+            Command::Coordinator(args) => daemon::coordinator(args, cli.site).await,
+            Command::Agent(args) => daemon::agent(args, cli.site).await,
+            command => ask(command, &Site::new(cli.site)?, inherited).await,
         }
     })
+}
+
+/// The commands that are a server's clients.
+async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
+    match command {
+        Command::Acquire(args) => acquire::run(*args, site, inherited).await,
+        Command::Exec(args) => acquire::exec(args, site, inherited).await,
+        Command::Reserve(args) => reserve::run(&args, site, inherited).await,
+        Command::Status(args) => status::run(&args, site).await,
+        Command::Release(args) => release::run(&args, site).await,
+        Command::Renew(args) => adjust::renew(&args, site).await,
+        Command::Resize(args) => adjust::resize(&args, site).await,
+        Command::Adopt(args) => adjust::adopt(args, site).await,
+        Command::Why(args) => why::run(&args, site).await,
+        Command::Doctor(args) => doctor::run(&args, site).await,
+        Command::Probe => doctor::probe::run(),
+        Command::Node(command) => admin::node(command, site).await,
+        Command::Token(command) => admin::token(command, site).await,
+        Command::Ca(args) => admin::ca(&args, site).await,
+        Command::Serve(_) | Command::Coordinator(_) | Command::Agent(_) => unreachable!("a daemon is no client"),
+    }
 }

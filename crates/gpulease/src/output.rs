@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use comfy_table::{CellAlignment, Table, presets};
 use gpulease_core::text::escaped;
 use gpulease_core::wording::Message;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
@@ -54,4 +55,20 @@ pub fn fit(text: &str, columns: usize) -> String {
         used <= columns
     };
     text.chars().take_while(fits).chain(['…']).collect()
+}
+
+/// The lines of a table with no rules. Columns whose heading starts with `>` are set right.
+pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')))
+        .add_rows(rows);
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.lines().map(|line| line.trim_end().to_owned()).collect()
 }

@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use gpulease_client::{Client, Error};
 use gpulease_core::wording::Message;
-use gpulease_core::{Lease, LeaseId, LeaseState, Reason, Tenancy};
+use gpulease_core::{Lease, LeaseId, LeaseState, Reason, Tenancy, Tick};
 use gpulease_host::membership::Roster;
 use gpulease_host::process::{self, Signal};
 use gpulease_host::{own_uid, signals};
 use tokio::time::{Instant, sleep};
 
 use crate::cli::ReleaseArgs;
-use crate::connect;
 use crate::exit::{Exit, Failure};
 use crate::output::Voice;
 use crate::site::Site;
+use crate::{connect, notes};
 
 /// How long after the grace period a job may take to die.
 const KILL_WAIT: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ const KILL_WAIT: Duration = Duration::from_secs(10);
 /// Stops all of the jobs at once, and returns when their leases have ended.
 pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
     let voice = Voice { quiet: args.quiet };
-    let (mut client, _) = connect::describe(site, voice).await?;
+    let (mut client, _) = connect::reach(site, voice).await?;
     let mut exit = Exit::OK;
     let mut stopping = Vec::new();
     for &id in &args.ids {
@@ -42,7 +42,7 @@ pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
                 let failure = Failure::failed(format!("lease {id} is released, but its job has not stopped"));
                 exit = failure
                     .hint(
-                        "its memory stays charged until it exits; it may be stuck in the driver, or be another user's",
+                        "its memory stays charged until it exits; it may be stuck in the driver, be another user's, or be on a host that is down",
                     )
                     .report();
             } else {
@@ -68,7 +68,7 @@ async fn has_ended(client: &mut Client, site: &Site, id: LeaseId) -> Result<bool
         // Another user's server has no history of it.
         Err(Error::Denied(denial)) if denial.reason == Reason::NotFound => Ok(true),
         Err(Error::Lost) => {
-            if let Ok((again, _)) = connect::describe(site, Voice { quiet: true }).await {
+            if let Ok((again, _)) = connect::reach(site, Voice { quiet: true }).await {
                 *client = again;
             }
             Ok(false)
@@ -91,14 +91,16 @@ async fn begin(client: &Client, site: &Site, id: LeaseId) -> Result<Option<Stop>
     let lease = client.release(id).await?;
     let owner = lease.ticket.owner.uid;
     // A colleague's server cannot stop this user's job.
-    let powerless = site.is_shared() && ![0, owner].contains(&client.server_uid());
+    let powerless = site.is_shared() && client.server_uid().is_some_and(|uid| ![0, owner].contains(&uid));
     let records =
         site.users_records().into_iter().find(|(uid, _)| powerless && *uid == owner && [0, owner].contains(&own_uid()));
     let orphans = records.and_then(|(_, records)| records.get(id)).filter(|tenancy| {
         let told =
             |wrapper| [signals::release_signal(), Signal::CONT].iter().all(|it| process::signal(wrapper, owner, *it));
-        tenancy.lease.ticket.owner.uid == owner && !tenancy.wrapper.is_some_and(told)
+        let wrappers = tenancy.wrapper.iter().chain(&tenancy.attached).copied().filter(|wrapper| told(*wrapper));
+        tenancy.lease.ticket.owner.uid == owner && wrappers.count() == 0
     });
+    notes::amend(site, id, |note| note.expires = note.expires.map(|_| Tick::default()));
     orphans.iter().for_each(|job| signal_job(job, &[Signal::TERM, Signal::CONT]));
     Ok(Some(Stop { kill_at: Instant::now() + lease.ticket.request.grace, lease, orphans }))
 }

@@ -1,22 +1,27 @@
 //! Which server a command deals with, and where that server's files are.
 
 use std::ffi::OsString;
+use std::fs::Permissions;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use gpulease_core::{Invalid, Lease, ProcessId, SimulatedCards, Simulation, Tenancy};
+use gpulease_client::{Address, Cluster};
+use gpulease_core::{Invalid, NodeName, SimulatedCards, Simulation};
 use gpulease_host::records::Records;
 use gpulease_host::{folders, own_uid};
 
 use crate::cli::SiteArgs;
 use crate::exit::Failure;
+use crate::files::read_text;
 
 pub const DEFAULT_BASE: &str = "/var/tmp";
 /// Where this folder exists, the system service is installed, and clients use only that.
 const SYSTEM_DIR: &str = "/run/gpulease";
 const SYSTEM_STATE_DIR: &str = "/var/lib/gpulease";
+pub const TOKEN_VARIABLE: &str = "GPULEASE_TOKEN";
 const RECORDS: &str = "leases";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +38,11 @@ pub struct Site {
     pub base: PathBuf,
     pub cards: Option<SimulatedCards>,
     pub address: SocketAddr,
+    pub coordinator: Vec<Address>,
+    token_file: Option<PathBuf>,
+    pub given_state_dir: Option<PathBuf>,
+    /// Tells an agent's simulated cards from those of other hosts' agents.
+    salt: String,
     /// Names this server's folder within each user's.
     scope: String,
 }
@@ -41,7 +51,7 @@ impl Site {
     pub fn new(args: SiteArgs) -> Result<Site, Failure> {
         let absolute = |path: &Path| std::path::absolute(path).map(|path| path.components().collect::<PathBuf>());
         let lost = |error: io::Error| Failure::failed(format!("cannot find the working directory: {error}"));
-        let base = absolute(&args.runtime_dir).map_err(lost)?;
+        let base = absolute(args.runtime_dir.as_deref().unwrap_or(Path::new(DEFAULT_BASE))).map_err(lost)?;
         let socket = match args.socket {
             Some(path) => Socket::Given(absolute(&path).map_err(lost)?),
             None if args.simulate.is_none() && base == Path::new(DEFAULT_BASE) && Path::new(SYSTEM_DIR).is_dir() => {
@@ -66,15 +76,23 @@ impl Site {
         };
         let address = address
             .map_err(|_| Invalid::new("--socket: the path is too long", "a socket's full path may have 107 bytes"))?;
-        Ok(Site { socket, base, cards: args.simulate, address, scope })
+        Ok(Site {
+            socket,
+            base,
+            cards: args.simulate,
+            address,
+            coordinator: args.coordinator,
+            token_file: args.token_file,
+            given_state_dir: args.state_dir,
+            salt: String::new(),
+            scope,
+        })
     }
 
     /// The system service's site, if that has been installed since this command began in the no-set-up mode.
     pub fn successor(&self) -> Option<Site> {
         let installed = self.is_shared() && self.is_host_wide() && Path::new(SYSTEM_DIR).is_dir();
-        installed
-            .then(|| Site::new(SiteArgs { socket: None, simulate: None, runtime_dir: self.base.clone() }).ok())
-            .flatten()
+        installed.then(|| Site::new(SiteArgs::default()).ok()).flatten()
     }
 
     pub fn is_shared(&self) -> bool {
@@ -92,7 +110,10 @@ impl Site {
 
     /// The cards that this site's server simulates. They are the same for every user, and after a restart.
     pub fn simulation(&self) -> Option<Simulation> {
-        Some(Simulation { cards: self.cards.clone()?, world: crc32fast::hash(self.scope.as_bytes()) })
+        Some(Simulation {
+            cards: self.cards.clone()?,
+            world: crc32fast::hash((self.scope.clone() + &self.salt).as_bytes()),
+        })
     }
 
     /// What makes another `gpulease` command reach the same server.
@@ -111,28 +132,63 @@ impl Site {
         folders::own(&self.base, &[&self.scope]).map_err(unusable)
     }
 
-    pub fn default_state_dir(&self) -> Result<PathBuf, Failure> {
-        match self.socket {
-            Socket::System(_) => Ok(SYSTEM_STATE_DIR.into()),
+    /// Where `serve` keeps its state.
+    pub fn state_dir(&self) -> Result<PathBuf, Failure> {
+        match (&self.given_state_dir, &self.socket) {
+            (Some(given), _) => Ok(given.clone()),
+            (None, Socket::System(_)) => Ok(SYSTEM_STATE_DIR.into()),
             _ => Ok(self.own_dir()?.join("state")),
         }
+    }
+
+    /// Where `coordinator` and `agent` do, which is never where an on-demand server would.
+    pub fn daemon_state_dir(&self) -> Result<PathBuf, Failure> {
+        match &self.given_state_dir {
+            Some(given) => Ok(given.clone()),
+            None if own_uid() == 0 && self.is_host_wide() && !matches!(self.socket, Socket::Given(_)) => {
+                Ok(SYSTEM_STATE_DIR.into())
+            }
+            None => Ok(self.own_dir()?.join("cluster")),
+        }
+    }
+
+    /// An agent on real cards is the system service, unless it is given a socket.
+    pub fn for_agent(mut self, node: &NodeName) -> Result<Site, Failure> {
+        if self.is_shared() && self.is_host_wide() {
+            let denied = |error| {
+                Failure::failed(format!("cannot make {SYSTEM_DIR}: {error}"))
+                    .hint("run the agent as root, or give it --socket")
+            };
+            std::fs::create_dir_all(SYSTEM_DIR)
+                .and_then(|()| std::fs::set_permissions(SYSTEM_DIR, Permissions::from_mode(0o755)))
+                .map_err(denied)?;
+            self = Site { given_state_dir: self.given_state_dir, ..Site::new(SiteArgs::default())? };
+        }
+        Ok(Site { salt: node.to_string(), ..self })
+    }
+
+    /// `None` unless `--coordinator` is given.
+    pub fn cluster(&self) -> Result<Option<Cluster>, Invalid> {
+        if self.coordinator.is_empty() {
+            return Ok(None);
+        }
+        let (source, text) = match (&self.token_file, std::env::var(TOKEN_VARIABLE)) {
+            (Some(path), _) => (path.display().to_string(), read_text(path, "--token-file")?),
+            (None, Ok(text)) => (TOKEN_VARIABLE.to_owned(), text),
+            _ => {
+                return Err(Invalid::new(
+                    "--coordinator needs a token",
+                    format!("give --token-file or {TOKEN_VARIABLE}; `gpulease token create` makes one"),
+                ));
+            }
+        };
+        let token = text.parse().map_err(|Invalid { cause, hint }| Invalid::new(format!("{source}: {cause}"), hint))?;
+        Ok(Some(Cluster { addresses: self.coordinator.clone(), token }))
     }
 
     /// Where the caller's wrappers leave their records in the no-set-up mode.
     pub fn own_records(&self) -> Result<Records, Failure> {
         Ok(Records::new(folders::own(&self.base, &[&self.scope, RECORDS]).map_err(unusable)?, own_uid()))
-    }
-
-    /// Lets any user's server take over a lease that has no wrapper.
-    pub fn record_adopted(&self, lease: &Lease, process: ProcessId) -> Result<(), Failure> {
-        let now = gpulease_host::now().tick;
-        let tenancy = Tenancy {
-            command: Some(process),
-            started: Some(now),
-            adopted: true,
-            ..Tenancy::new(lease.clone(), None, now)
-        };
-        self.own_records()?.save(&tenancy).map_err(unusable)
     }
 
     /// Where every user's wrappers have left theirs.

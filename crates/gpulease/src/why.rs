@@ -12,7 +12,7 @@ use crate::site::Site;
 use crate::{connect, status};
 
 pub async fn run(args: &WhyArgs, site: &Site) -> Result<Exit, Failure> {
-    let (client, _) = connect::describe(site, Voice { quiet: false }).await?;
+    let (client, _) = connect::reach(site, Voice { quiet: false }).await?;
     let (lease, wait) = client.explain(args.id).await?;
     let nodes = if lease.oom.is_some() { client.nodes().await? } else { Vec::new() };
     let messages = explain(&lease, wait.as_ref(), &nodes, gpulease_host::now().wall);
@@ -58,7 +58,7 @@ fn explain(lease: &Lease, wait: Option<&Wait>, nodes: &[NodeStatus], now: WallTi
         (_, Some(reason)) => {
             format!("{subject} is ending: {}. It is charged until its processes have gone.", ending(lease, reason))
         }
-        (LeaseState::Running, _) if lease.exit.is_some() => {
+        (LeaseState::Running, _) if lease.exit.is_some() && lease.ticket.terms.is_none() => {
             format!("{subject} lasts because its command left processes behind.")
         }
         (LeaseState::Running, _) => format!("{subject} has been running for {}.", ran(now)),
@@ -71,11 +71,17 @@ fn explain(lease: &Lease, wait: Option<&Wait>, nodes: &[NodeStatus], now: WallTi
     });
     let unguarded =
         lease.unguarded.iter().map(|why| format!("With no guard ({why}), an out-of-memory in the job cannot be seen."));
+    let ttl = lease.ticket.terms.iter().filter(|_| lease.state < LeaseState::Ending).map(|_| match lease.expires_at {
+        Some(at) => {
+            format!("Its TTL runs out in {}.", format_duration(std::time::Duration::from_secs(at.since(now).as_secs())))
+        }
+        None => "Its TTL has run out, so it lasts only as long as its processes.".to_owned(),
+    });
     let verdict = lease.oom.iter().map(|oom| {
         let verdict = wording::verdict(lease, oom, nodes);
         Message { headline: format!("Verdict: {}", verdict.headline), ..verdict }
     });
-    let mut summary = Message::new(headline).details(seats.chain(unguarded).collect());
+    let mut summary = Message::new(headline).details(seats.chain(ttl).chain(unguarded).collect());
     if lease.oom.is_none()
         && lease.unguarded.is_none()
         && lease.end_reason == Some(EndReason::Exited)
@@ -99,6 +105,7 @@ fn ending(lease: &Lease, reason: EndReason) -> String {
             "its processes went away with no wrapper to say how, as after a SIGKILL or a reboot".to_owned()
         }
         (EndReason::Failed, _) => "gpulease could not start the job".to_owned(),
+        (EndReason::Expired, _) => "its TTL ran out, and it had no process".to_owned(),
         (EndReason::Overrun, _) => "it was stopped for overrunning".to_owned(),
     }
 }

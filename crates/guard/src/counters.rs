@@ -112,9 +112,12 @@ impl Cell {
     }
 
     pub fn subtract(&self, bytes: u64, soft: bool) {
-        self.allocated.fetch_sub(bytes, SeqCst);
+        // A process that has closed the file loses its lock, and a sweep then empties its slot under it.
+        let lower =
+            |counter: &AtomicU64| _ = counter.fetch_update(SeqCst, SeqCst, |held| Some(held.saturating_sub(bytes)));
+        lower(&self.allocated);
         if soft {
-            self.soft.fetch_sub(bytes, SeqCst);
+            lower(&self.soft);
         }
         let firm = self.firm();
         if firm < self.low.load(Relaxed) {

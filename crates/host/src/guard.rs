@@ -96,6 +96,10 @@ impl CounterFile {
         let path = folders::own(base, &[COUNTERS])?.join(lease.as_str());
         loop {
             if let Ok(file) = File::options().read(true).write(true).open(&path) {
+                // What an earlier command left may be from before a resize.
+                if file.try_lock().is_ok() && !has_live_slot(&file) && file.metadata()?.nlink() > 0 {
+                    fs::remove_file(&path)?;
+                }
                 file.lock_shared()?;
                 let about = file.metadata()?;
                 // Otherwise the last wrapper has just removed it.

@@ -37,6 +37,17 @@ pub fn user(uid: u32) -> User {
     User { name: name.unwrap_or_else(|| uid.to_string()), uid }
 }
 
+/// The reverse of [`user`].
+pub fn uid_of(name: &str) -> Option<u32> {
+    uzers::get_user_by_name(name).map(|user| user.uid()).or_else(|| name.parse().ok())
+}
+
+/// Differs from host to host, and from boot to boot.
+pub fn boot_id() -> String {
+    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    id.chars().filter(char::is_ascii_hexdigit).collect()
+}
+
 pub fn host_name() -> NodeName {
     let name = rustix::system::uname().nodename().to_string_lossy().parse();
     name.unwrap_or_else(|_| "localhost".parse().expect("it is a node name"))

@@ -32,15 +32,17 @@ pub struct Roster {
 
 impl Roster {
     pub fn new<'a>(tenancies: impl IntoIterator<Item = &'a Tenancy>) -> Roster {
-        let mut roster = Roster::default();
+        let (mut roster, mut commands, mut others) = (Roster::default(), Vec::new(), Vec::new());
         for tenancy in tenancies {
             let id = tenancy.lease.id();
             roster.owners.insert(id, Some(tenancy.lease.ticket.owner.uid));
             roster.wrappers.extend(tenancy.wrapper.filter(|_| tenancy.command.is_some()).map(|wrapper| (id, wrapper)));
-            // A nested lease's wrapper and command are its own, even if the outer lease has listed them too.
-            roster.known.extend(tenancy.wrapper.iter().chain(&tenancy.command).map(|process| (*process, id)));
-            tenancy.others.iter().for_each(|process| _ = roster.known.entry(*process).or_insert(id));
+            // A nested lease's wrapper is its own, even if it is the outer lease's command.
+            roster.known.extend(tenancy.wrapper.iter().chain(&tenancy.attached).map(|process| (*process, id)));
+            commands.extend(tenancy.command.map(|process| (process, id)));
+            others.extend(tenancy.others.iter().map(|process| (*process, id)));
         }
+        commands.into_iter().chain(others).for_each(|(process, id)| _ = roster.known.entry(process).or_insert(id));
         roster
     }
 

@@ -19,10 +19,7 @@ pub const FORMAT_VERSION: u32 = 1;
 const MAX_RECORD_BYTES: u64 = 1 << 20;
 const MAX_RECORDS: usize = 100_000;
 
-static BOOT: LazyLock<String> = LazyLock::new(|| {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    id.chars().filter(char::is_ascii_hexdigit).collect()
-});
+static BOOT: LazyLock<String> = LazyLock::new(crate::boot_id);
 
 #[derive(Debug, Clone)]
 pub struct Records {
@@ -95,7 +92,9 @@ impl Records {
     pub fn sweep_dead(&self) {
         self.sweep_earlier_boots();
         let Found { tenancies, damaged } = self.load();
-        let dead = tenancies.into_iter().filter(|tenancy| !tenancy.processes().any(process::is_alive));
+        let dead = tenancies
+            .into_iter()
+            .filter(|tenancy| tenancy.expires < Some(crate::now().tick) && !tenancy.processes().any(process::is_alive));
         dead.for_each(|tenancy| self.forget(tenancy.lease.id()));
         let carried = |id: &LeaseId| {
             process::all().iter().any(|info| info.uid == self.owner && process::carried_lease(info.id.pid) == Some(*id))

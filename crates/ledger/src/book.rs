@@ -1,11 +1,12 @@
-//! The leases, and the indexes over them. Every change goes through [`Book::put`], which keeps the two in step.
+//! The leases, and the indexes over them. Every change goes through [`Book::amend`], which keeps the two in step.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map};
 use std::ops::Bound;
 
 use gpulease_core::accounting::Claim;
-use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Seat, User};
+use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Seat, Tick, User};
 
+use crate::lines::Lines;
 use crate::node::Node;
 
 /// How many ended leases are kept.
@@ -16,7 +17,7 @@ pub(crate) struct Entry {
     /// Its place in the queue, for life.
     pub arrival: u64,
     pub lease: Lease,
-    /// The request has been checked against the node's cards, and could fit.
+    /// The request has been checked against the cards, and could fit.
     pub vetted: bool,
     /// It waited before its agent connected, so a card that does not answer now may be the one that it waits for.
     pub returned: bool,
@@ -24,49 +25,94 @@ pub(crate) struct Entry {
     pub told: Option<u64>,
     /// The budgets that its agent has been asked to take on. A reconnect settles them, so they are not stored.
     pub resize: Option<Vec<Mib>>,
+    /// The nodes that have admitted the present offer.
+    pub admitted: BTreeSet<NodeName>,
+    /// When its TTL runs out. `None` if it has none, or it has.
+    pub expiry: Option<Tick>,
 }
 
 impl Entry {
+    fn new(arrival: u64, lease: Lease) -> Entry {
+        let vetted = lease.ticket.terms.is_some();
+        Entry {
+            arrival,
+            lease,
+            vetted,
+            returned: false,
+            told: None,
+            resize: None,
+            admitted: BTreeSet::new(),
+            expiry: None,
+        }
+    }
+
     /// During a resize each seat is charged the larger of its two budgets.
     pub fn claims(&self) -> impl Iterator<Item = (&Seat, Claim)> {
-        self.lease.seats.iter().enumerate().map(|(at, seat)| {
-            let budget = self.resize.as_ref().map_or(seat.budget, |budgets| seat.budget.max(budgets[at]));
-            (seat, Claim { budget, ..self.lease.ticket.claim(seat) })
+        let held = self.lease.seats.iter().enumerate().filter(|(_, seat)| !seat.freed && self.lease.holds_memory());
+        held.map(|(at, seat)| {
+            let pending = self.resize.as_ref().and_then(|budgets| budgets.get(at)).copied();
+            (seat, Claim { budget: seat.budget.max(pending.unwrap_or_default()), ..self.lease.ticket.claim(seat) })
         })
     }
 }
 
 /// A user and a lease's name: what tells that two runs are of one job.
-fn job_of(lease: &Lease) -> (String, String) {
+type Job = (String, String);
+
+fn job_of(lease: &Lease) -> Job {
     (lease.ticket.owner.name.clone(), lease.ticket.request.name.clone())
+}
+
+/// A caller and its idempotency key.
+fn key_of(lease: &Lease) -> Option<(String, String)> {
+    lease.ticket.terms.as_ref().and_then(|terms| Some((terms.caller.clone(), terms.key.clone()?)))
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Book {
-    pub entries: BTreeMap<LeaseId, Entry>,
+    pub entries: BTreeMap<LeaseId, Box<Entry>>,
     pub nodes: BTreeMap<NodeName, Node>,
     pub live: BTreeMap<u64, LeaseId>,
+    pub lines: Lines,
+    pub expiries: BTreeSet<(Tick, LeaseId)>,
+    pub keys: BTreeMap<(String, String), LeaseId>,
     /// Ended leases, oldest first.
     pub history: VecDeque<LeaseId>,
-    /// The part of the history that started, by job.
-    runs: BTreeMap<(String, String), VecDeque<LeaseId>>,
+    /// The part of the history that started.
+    runs: BTreeMap<Job, VecDeque<LeaseId>>,
+    /// Waiters under `--mem auto`.
+    estimated: BTreeMap<Job, BTreeSet<LeaseId>>,
+    /// Work for the next settling: nodes whose books have changed, and waiters to size or vet.
+    pub touched: BTreeSet<NodeName>,
+    pub to_review: BTreeSet<LeaseId>,
     last_arrival: u64,
 }
 
+/// Takes something out of a map's collection, and the collection out of the map once it is empty.
+pub(crate) fn prune<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, take_out_and_is_empty: impl FnOnce(&mut V) -> bool) {
+    if let btree_map::Entry::Occupied(mut entry) = map.entry(key)
+        && take_out_and_is_empty(entry.get_mut())
+    {
+        entry.remove();
+    }
+}
+
 impl Book {
-    pub fn restore(records: impl IntoIterator<Item = (u64, Lease)>) -> Book {
-        let mut records: Vec<_> = records.into_iter().collect();
+    pub fn restore(&mut self, mut records: Vec<(u64, Lease)>) {
         records.sort_by_key(|(arrival, lease)| (lease.ended_at, *arrival));
-        let mut book = Book::default();
         for (arrival, lease) in records {
-            book.last_arrival = book.last_arrival.max(arrival);
-            book.insert(Entry { arrival, lease, vetted: false, returned: false, told: None, resize: None });
+            self.last_arrival = self.last_arrival.max(arrival);
+            self.add(Entry::new(arrival, lease));
         }
-        book
     }
 
     pub fn entry(&self, id: LeaseId) -> Option<&Entry> {
-        self.entries.get(&id)
+        self.entries.get(&id).map(Box::as_ref)
+    }
+
+    /// For the fields that no index depends on.
+    pub fn notes(&mut self, id: LeaseId) -> &mut Entry {
+        self.entries.get_mut(&id).expect("the lease is in the book")
     }
 
     pub fn lease(&self, id: LeaseId) -> Option<&Lease> {
@@ -82,48 +128,15 @@ impl Book {
         self.nodes.get(name)
     }
 
-    pub fn node_mut(&mut self, name: &NodeName) -> &mut Node {
+    /// The node's books are drawn up again at the next settling.
+    pub fn touch(&mut self, name: &NodeName) -> &mut Node {
+        self.touched.insert(name.clone());
         self.nodes.entry(name.clone()).or_insert_with(|| Node::new(name.clone()))
     }
 
     pub fn nodes(&self, after: Option<&NodeName>) -> impl Iterator<Item = &Node> + use<'_> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         self.nodes.range::<NodeName, _>((start, Bound::Unbounded)).map(|(_, node)| node)
-    }
-
-    /// Adds a lease, or replaces it and keeps its place.
-    pub fn put(&mut self, lease: Lease, changed: &mut BTreeSet<LeaseId>) {
-        let id = lease.id();
-        if self.lease(id) == Some(&lease) {
-            return;
-        }
-        let entry = match self.remove(id) {
-            Some(old) => {
-                let resize = old.resize.filter(|budgets| budgets.len() == lease.seats.len());
-                Entry { lease, told: None, resize, ..old }
-            }
-            None => {
-                self.last_arrival += 1;
-                Entry { arrival: self.last_arrival, lease, vetted: false, returned: false, told: None, resize: None }
-            }
-        };
-        self.insert(entry);
-        changed.insert(id);
-        while self.history.len() > HISTORY_LIMIT {
-            let oldest = self.history[0];
-            self.remove(oldest);
-            changed.insert(oldest);
-        }
-    }
-
-    /// Begins or ends a lease's resize, and says whether it had one.
-    pub fn set_resize(&mut self, id: LeaseId, resize: Option<Vec<Mib>>) -> bool {
-        let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.resize != resize) else { return false };
-        let had = std::mem::replace(&mut entry.resize, resize).is_some();
-        if let Some(entry) = entry.lease.holds_memory().then(|| self.remove(id)).flatten() {
-            self.insert(entry);
-        }
-        had
     }
 
     /// A job's earlier runs, newest first.
@@ -136,48 +149,105 @@ impl Book {
             .map(|id| &self.entries[id].lease)
     }
 
-    fn insert(&mut self, entry: Entry) {
-        let Entry { arrival, lease, .. } = &entry;
-        if lease.state == LeaseState::Ended {
-            self.history.push_back(lease.id());
-            if lease.started_at.is_some() {
-                self.runs.entry(job_of(lease)).or_default().push_back(lease.id());
-            }
-        } else {
-            self.live.insert(*arrival, lease.id());
-            if lease.state == LeaseState::Waiting {
-                self.node_mut(&lease.ticket.node).queue.insert(*arrival, lease.id());
-            }
-            for (seat, claim) in entry.claims() {
-                self.node_mut(&seat.node).claims.entry(seat.uuid.clone()).or_default().push(claim);
+    /// Adds a lease, or replaces it and keeps its place.
+    pub fn put(&mut self, lease: Lease, changed: &mut BTreeSet<LeaseId>) {
+        let id = lease.id();
+        match self.lease(id) {
+            Some(old) if *old == lease => return,
+            Some(_) => self.amend(id, |entry| (entry.lease, entry.told) = (lease, None)),
+            None => {
+                self.last_arrival += 1;
+                self.add(Entry::new(self.last_arrival, lease));
             }
         }
-        self.entries.insert(lease.id(), entry);
+        changed.insert(id);
+        while self.history.len() > HISTORY_LIMIT {
+            let oldest = self.entries.remove(&self.history[0]).expect("the history is in the book");
+            self.unindex(&oldest);
+            if let Some(key) = key_of(&oldest.lease) {
+                prune(&mut self.keys, key, |own| *own == oldest.lease.id());
+            }
+            changed.insert(oldest.lease.id());
+        }
     }
 
-    fn remove(&mut self, id: LeaseId) -> Option<Entry> {
-        let entry = self.entries.remove(&id)?;
-        if entry.lease.state == LeaseState::Ended {
-            let at = self.history.iter().position(|ended| *ended == id);
-            self.history.remove(at.expect("every ended lease is in the history"));
-            if let btree_map::Entry::Occupied(mut runs) = self.runs.entry(job_of(&entry.lease)) {
-                runs.get().iter().position(|run| *run == id).map(|at| runs.get_mut().remove(at));
-                if runs.get().is_empty() {
-                    runs.remove();
-                }
-            }
-        } else {
-            self.live.remove(&entry.arrival);
-            self.node_mut(&entry.lease.ticket.node).queue.remove(&entry.arrival);
-            for seat in &entry.lease.seats {
-                self.node_mut(&seat.node)
-                    .claims
-                    .entry(seat.uuid.clone())
-                    .or_default()
-                    .retain(|claim| claim.lease != id);
-            }
+    fn add(&mut self, entry: Entry) {
+        self.keys.extend(key_of(&entry.lease).map(|key| (key, entry.lease.id())));
+        self.index(&entry);
+        self.entries.insert(entry.lease.id(), Box::new(entry));
+    }
+
+    pub fn amend(&mut self, id: LeaseId, change: impl FnOnce(&mut Entry)) {
+        let Some(mut entry) = self.entries.remove(&id) else { return };
+        self.unindex(&entry);
+        change(&mut entry);
+        entry.expiry.take_if(|_| entry.lease.state >= LeaseState::Ending);
+        self.index(&entry);
+        self.entries.insert(id, entry);
+    }
+
+    /// Renewals are frequent, and concern no other index.
+    pub fn set_expiry(&mut self, id: LeaseId, expiry: Option<Tick>) {
+        if let Some(old) = std::mem::replace(&mut self.notes(id).expiry, expiry) {
+            self.expiries.remove(&(old, id));
         }
-        Some(entry)
+        self.expiries.extend(expiry.map(|at| (at, id)));
+    }
+
+    fn index(&mut self, entry: &Entry) {
+        let (lease, id) = (&entry.lease, entry.lease.id());
+        if lease.state == LeaseState::Ended {
+            self.history.push_back(id);
+            if lease.started_at.is_some() {
+                self.to_review.extend(self.estimated.get(&job_of(lease)).into_iter().flatten());
+                self.runs.entry(job_of(lease)).or_default().push_back(id);
+            }
+            return;
+        }
+        self.live.insert(entry.arrival, id);
+        self.expiries.extend(entry.expiry.map(|at| (at, id)));
+        for (seat, claim) in entry.claims() {
+            self.touch(&seat.node).claims.entry(seat.uuid.clone()).or_default().push(claim);
+        }
+        if lease.state == LeaseState::Waiting {
+            self.lines.join(entry);
+            lease.ticket.node.iter().for_each(|home| _ = self.touch(home).queue.insert(entry.arrival, id));
+            if lease.ticket.request.auto {
+                self.estimated.entry(job_of(lease)).or_default().insert(id);
+            }
+            self.to_review.extend(Some(id).filter(|_| !entry.vetted || lease.ticket.request.auto));
+        }
+    }
+
+    fn unindex(&mut self, entry: &Entry) {
+        let (lease, id) = (&entry.lease, entry.lease.id());
+        let take_out = |list: &mut VecDeque<LeaseId>| {
+            list.iter().position(|own| *own == id).map(|at| list.remove(at));
+            list.is_empty()
+        };
+        if lease.state == LeaseState::Ended {
+            take_out(&mut self.history);
+            if lease.started_at.is_some() {
+                prune(&mut self.runs, job_of(lease), take_out);
+            }
+            return;
+        }
+        self.live.remove(&entry.arrival);
+        entry.expiry.map(|at| self.expiries.remove(&(at, id)));
+        for (seat, _) in entry.claims() {
+            prune(&mut self.touch(&seat.node).claims, seat.uuid.clone(), |claims| {
+                claims.retain(|claim| claim.lease != id);
+                claims.is_empty()
+            });
+        }
+        if lease.state == LeaseState::Waiting {
+            self.lines.leave(entry);
+            lease.ticket.node.iter().for_each(|home| _ = self.touch(home).queue.remove(&entry.arrival));
+            if lease.ticket.request.auto {
+                prune(&mut self.estimated, job_of(lease), |waiters| waiters.remove(&id) && waiters.is_empty());
+            }
+            self.to_review.remove(&id);
+        }
     }
 
     /// Copies a node's latest reading into the seats of its leases. Readings are not stored, so nothing is marked changed.

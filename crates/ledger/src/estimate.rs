@@ -8,9 +8,8 @@ const RUNS: usize = 5;
 /// Room for a context, and for what happens between two readings.
 const SMALLEST: Mib = Mib(256);
 
-/// `runs` are newest first. The result is `all` until a run has shown what the job needs, and where that is more than
-/// `largest`, the most that a suitable card can lease.
-pub(crate) fn estimate<'a>(runs: impl Iterator<Item = &'a Lease>, largest: Mib) -> Memory {
+/// `runs` are newest first. The result is `all` until one has shown what the job needs.
+pub(crate) fn estimate<'a>(runs: impl Iterator<Item = &'a Lease>) -> Memory {
     let (mut size, mut shown) = (SMALLEST, false);
     for run in runs.take(RUNS) {
         match run.oom.as_ref().and_then(|oom| oom.need()) {
@@ -26,5 +25,5 @@ pub(crate) fn estimate<'a>(runs: impl Iterator<Item = &'a Lease>, largest: Mib) 
         }
     }
     let size = Mib(size.min(Mib::MAX).0.next_multiple_of(128));
-    if shown && size <= largest { Memory::Mib(size) } else { Memory::All }
+    if shown { Memory::Mib(size) } else { Memory::All }
 }

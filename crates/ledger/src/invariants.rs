@@ -2,6 +2,7 @@
 
 use gpulease_core::LeaseState;
 
+use crate::lines::Shape;
 use crate::{HISTORY_LIMIT, Ledger};
 
 impl Ledger {
@@ -11,7 +12,7 @@ impl Ledger {
     /// If they do not.
     pub fn check_invariants(&self) {
         let book = &self.book;
-        let (mut waiters, mut seats) = (0, 0);
+        let (mut waiters, mut in_line, mut seats) = (0, 0, 0);
         for (id, entry) in &book.entries {
             let lease = &entry.lease;
             assert_eq!(lease.end_reason.is_some(), lease.state >= LeaseState::Ending, "{lease:?}");
@@ -22,11 +23,23 @@ impl Ledger {
             assert_eq!(book.live.get(&entry.arrival), Some(id));
             if lease.state == LeaseState::Waiting {
                 assert!(lease.seats.is_empty(), "{lease:?}");
-                assert_eq!(book.nodes[&lease.ticket.node].queue.get(&entry.arrival), Some(id));
-                waiters += 1;
+                let line = book.lines.get(&Shape::of(entry));
+                assert_eq!(line.and_then(|line| line.get(&entry.arrival)), Some(id).filter(|_| !lease.suspended));
+                assert!(lease.ticket.node.iter().all(|home| book.nodes[home].queue.get(&entry.arrival) == Some(id)));
+                assert_eq!(entry.expiry.is_some(), lease.ticket.terms.is_some(), "{lease:?}");
+                (waiters, in_line) =
+                    (waiters + usize::from(lease.ticket.node.is_some()), in_line + usize::from(!lease.suspended));
                 continue;
             }
-            assert_eq!(lease.seats.len(), lease.ticket.request.gpus as usize, "all or nothing: {lease:?}");
+            let (gpus, nodes) = (lease.ticket.request.gpus as usize, lease.ticket.request.node_count as usize);
+            assert!(
+                lease.seats.chunk_by(|a, b| a.node == b.node).all(|part| part.len() == gpus),
+                "all or nothing: {lease:?}"
+            );
+            assert!(
+                !lease.nodes().is_empty() && (lease.state != LeaseState::Offered || lease.seats.len() == gpus * nodes),
+                "{lease:?}"
+            );
             for (seat, claim) in entry.claims() {
                 let claims = book.nodes[&seat.node].claims_on(&seat.uuid);
                 let own: Vec<_> = claims.iter().filter(|claim| claim.lease == *id).collect();
@@ -38,5 +51,8 @@ impl Ledger {
         assert_eq!(book.nodes.values().flat_map(|node| node.claims.values()).map(Vec::len).sum::<usize>(), seats);
         assert_eq!(book.live.len() + book.history.len(), book.entries.len());
         assert!(book.history.len() <= HISTORY_LIMIT);
+        assert_eq!(book.lines.all().map(|(_, line)| line.len()).sum::<usize>(), in_line);
+        let expiries = book.entries.iter().filter_map(|(id, entry)| Some((entry.expiry?, *id)));
+        assert_eq!(expiries.collect::<std::collections::BTreeSet<_>>(), book.expiries);
     }
 }

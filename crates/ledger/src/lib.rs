@@ -2,39 +2,53 @@
 
 mod book;
 mod estimate;
+mod explain;
 mod invariants;
 mod lifecycle;
+mod lines;
+mod membership;
 mod node;
+mod parts;
 mod placement;
 mod queue;
 mod resizing;
+mod terms;
+mod vacancies;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpulease_core::link::ToAgent;
 use gpulease_core::{
-    Denial, Lease, LeaseId, LeaseState, NodeName, NodeStatus, Now, Outlook, Reason, Request, User, Wait,
+    Caller, Denial, DeviceUuid, KnownNode, Lease, LeaseId, LeaseState, NodeName, NodeStatus, Now, Reason, Tick,
+    WallTime,
 };
 
 pub use book::HISTORY_LIMIT;
-pub use lifecycle::NodeTaken;
 
 use book::Book;
+use node::Node;
+use vacancies::Vacancies;
 
 /// The coordinator's state.
 ///
-/// Each event is a method that takes the time and adds to an [`Effects`]. The caller must make the changed leases
-/// durable before it sends any of the messages, or answers any question from the new state. It may gather the
-/// effects of many events first.
+/// Each event is a method that takes the time and adds to an [`Effects`]. The caller must make the changes durable
+/// before it sends any of the messages, or answers any question from the new state. It may gather the effects of many
+/// events first. It must call [`Ledger::advance`] by [`Ledger::next_deadline`].
 #[derive(Debug, Default)]
 pub struct Ledger {
     book: Book,
+    vacancies: Vacancies,
+    /// Which node each card is on.
+    cards: BTreeMap<DeviceUuid, NodeName>,
+    has_real_cards: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Effects {
     /// Leases to store as [`Ledger::record`] now gives them, or to delete if it gives none.
     pub changed: BTreeSet<LeaseId>,
+    /// The same for [`Ledger::known_node`].
+    pub changed_nodes: BTreeSet<NodeName>,
     /// In order. A message for an agent that is not connected may be dropped.
     pub messages: Vec<(NodeName, ToAgent)>,
     /// How resizes have ended.
@@ -42,9 +56,32 @@ pub struct Effects {
 }
 
 impl Ledger {
-    /// Rebuilds a ledger from its records. It grants nothing on a node until that node's agent has reported.
-    pub fn restore(records: impl IntoIterator<Item = (u64, Lease)>) -> Ledger {
-        Ledger { book: Book::restore(records) }
+    /// Rebuilds a ledger from its records. It grants nothing on a node until that node's agent has reported, and every
+    /// TTL starts afresh (rule 11).
+    pub fn restore(mut leases: Vec<(u64, Lease)>, nodes: Vec<KnownNode>, now: Now) -> Ledger {
+        let mut ledger = Ledger::default();
+        nodes.into_iter().for_each(|node| ledger.restore_node(node));
+        // An offer may have been admitted and granted since the records were made. Its agent is believed if it says so.
+        for (_, lease) in
+            leases.iter_mut().filter(|(_, lease)| lease.state == LeaseState::Offered && lease.ticket.terms.is_some())
+        {
+            *lease = Lease { offer: lease.offer.saturating_sub(1), ..Lease::waiting(lease.ticket.clone()) };
+        }
+        ledger.book.restore(leases);
+        for id in ledger.book.live.clone().into_values() {
+            ledger.restart_ttl(id, now, &mut Effects::default());
+        }
+        ledger
+    }
+
+    /// Does all that has become due.
+    pub fn advance(&mut self, now: Now, out: &mut Effects) {
+        self.expire_due(now, out);
+        self.settle(now, out);
+    }
+
+    pub fn next_deadline(&self) -> Option<Tick> {
+        self.book.expiries.first().map(|(at, _)| *at)
     }
 
     /// A lease with its number in order of arrival.
@@ -63,18 +100,34 @@ impl Ledger {
         self.lease(id).ok_or_else(unknown)
     }
 
-    /// The lease that a user asked for last.
-    pub fn latest_of(&self, user: &User) -> Option<&Lease> {
-        let own = self.book.entries.values().filter(|entry| entry.lease.ticket.owner.name == user.name);
-        own.max_by_key(|entry| entry.arrival).map(|entry| &entry.lease)
+    fn find_node(&self, name: &NodeName) -> Result<&Node, Denial> {
+        let unknown =
+            || Reason::NotFound.because(format!("there is no node {name}")).hint("`gpulease status` lists the nodes");
+        self.book.node(name).ok_or_else(unknown)
     }
 
-    /// Why a lease waits, if it does.
-    pub fn wait_of(&self, id: LeaseId, now: Now) -> Option<Wait> {
-        let entry = self.book.entry(id).filter(|entry| entry.lease.state == LeaseState::Waiting)?;
-        let node = self.book.node(&entry.lease.ticket.node)?;
-        let place = node.queue.range(..=entry.arrival).count();
-        Some(queue::explain(&self.book, &node.cards(now.tick), &entry.lease.ticket.request, place))
+    /// Refuses a name that no node has.
+    pub fn check_node(&self, name: &NodeName) -> Result<(), Denial> {
+        self.find_node(name).map(drop)
+    }
+
+    pub fn expires_at(&self, id: LeaseId, now: Now) -> Option<WallTime> {
+        self.book.entry(id)?.expiry.map(|at| now.wall + at.since(now.tick))
+    }
+
+    /// A lease as clients may see it: none hears of seats before the agents have admitted them.
+    pub fn published(&self, lease: &Lease, now: Now) -> Lease {
+        let expires_at = self.expires_at(lease.id(), now);
+        match lease.state {
+            LeaseState::Offered => Lease { expires_at, ..Lease::waiting(lease.ticket.clone()) },
+            _ => Lease { expires_at, ..lease.clone() },
+        }
+    }
+
+    /// The lease that a caller asked for last.
+    pub fn latest_of(&self, caller: &Caller) -> Option<&Lease> {
+        let own = self.book.entries.values().filter(|entry| caller.owns(&entry.lease));
+        own.max_by_key(|entry| entry.arrival).map(|entry| &entry.lease)
     }
 
     /// The leases that have not ended and that arrived after number `after`, in order of arrival.
@@ -85,19 +138,5 @@ impl Ledger {
     /// The nodes whose names sort after `after`.
     pub fn nodes(&self, after: Option<&NodeName>, now: Now) -> impl Iterator<Item = NodeStatus> {
         self.book.nodes(after).map(move |node| node.status(&self.book, now.tick))
-    }
-
-    /// What would happen to this request on this node now. `None` if there is no such node.
-    pub fn outlook(&self, node: &NodeName, user: &User, request: &Request, now: Now) -> Option<Outlook> {
-        let node = self.book.node(node)?;
-        let cards = node.cards(now.tick);
-        let request = &Request { memory: queue::sized(&self.book, &cards, user, request), ..request.clone() };
-        Some(if let Some(refusal) = queue::refusal(&self.book, node, request, now.tick) {
-            Outlook::Never(refusal)
-        } else if let Some(seats) = placement::place(&node.name, &cards, request) {
-            Outlook::Starts(seats)
-        } else {
-            Outlook::Waits(queue::explain(&self.book, &cards, request, node.queue.len() + 1))
-        })
     }
 }

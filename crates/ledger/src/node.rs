@@ -3,27 +3,34 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpulease_core::accounting::{Account, Claim};
+use gpulease_core::accounting::{Account, Claim, capacity};
 use gpulease_core::{
-    DeviceReading, DeviceState, DeviceStatus, DeviceUuid, Holder, LeaseId, Mib, NodeName, NodeStatus, READING_MAX_AGE,
-    Reading, Tick,
+    Device, DeviceReading, DeviceState, DeviceStatus, DeviceUuid, Holder, LeaseId, Mib, NodeName, NodeStatus,
+    READING_MAX_AGE, Reading, Request, Tick,
 };
 
 use crate::book::Book;
+use crate::vacancies::Vacancy;
 
 #[derive(Debug)]
 pub(crate) struct Node {
     pub name: NodeName,
     pub up: bool,
     pub simulated: bool,
+    pub instance: u64,
+    /// It has reported since the coordinator started. Until then `reading` has only the stored facts about its cards.
+    pub heard: bool,
     /// Kept for display after it has gone stale.
     pub reading: Option<Reading>,
     /// `None` once the reading may no longer be granted on, whatever its age.
     pub read_at: Option<Tick>,
     pub claims: BTreeMap<DeviceUuid, Vec<Claim>>,
-    /// Waiters, by arrival.
+    /// The waiters that its agent has brought, by arrival.
     pub queue: BTreeMap<u64, LeaseId>,
     pub explained_at: Tick,
+    /// What each card had available, and whether it was vacant, when the queue was last served; and its entries in the index.
+    pub room: Vec<(Mib, bool)>,
+    pub listed: Vec<Vacancy>,
 }
 
 /// A card with its books drawn up.
@@ -46,14 +53,49 @@ impl Node {
             claims: BTreeMap::new(),
             queue: BTreeMap::new(),
             explained_at: Tick::default(),
+            instance: 0,
+            heard: false,
+            room: Vec::new(),
+            listed: Vec::new(),
         }
     }
 
-    pub fn record(&mut self, reading: Option<Reading>, now: Tick) {
+    /// `changed` says that the facts about its cards have.
+    pub fn record(&mut self, reading: Option<Reading>, changed: bool, now: Tick) {
+        // Waiters that came while the last reading was stale have not been tried against it.
+        if changed || !self.is_fresh(now) {
+            self.room.clear();
+        }
         self.read_at = reading.as_ref().map(|reading| now.before(reading.age));
         if reading.is_some() {
-            self.reading = reading;
+            (self.reading, self.heard) = (reading, true);
         }
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.reading.iter().flat_map(|reading| &reading.devices).map(|card| &card.device)
+    }
+
+    pub fn is_fresh(&self, now: Tick) -> bool {
+        self.up && self.read_at.is_some_and(|read_at| now.since(read_at) <= READING_MAX_AGE)
+    }
+
+    /// Some card, or the whole driver, has yet to say how large it is.
+    pub fn has_unknown_cards(&self) -> bool {
+        let unknown = |card: &DeviceReading| card.fault.is_some() && card.device.total == Mib::ZERO;
+        self.reading
+            .as_ref()
+            .is_none_or(|reading| reading.driver_fault.is_some() || reading.devices.iter().any(unknown))
+    }
+
+    /// Whether one node's share of the request would fit with every card empty and in service.
+    pub fn could_ever_hold(&self, request: &Request) -> bool {
+        let holds = |device: &&Device| {
+            let empty =
+                Account { capacity: capacity(device), available: capacity(device), vacant: true, ..Account::default() };
+            empty.offer(request.memory).is_some() && request.accepts(device)
+        };
+        self.devices().filter(holds).count() >= request.gpus as usize
     }
 
     pub fn claims_on(&self, uuid: &DeviceUuid) -> &[Claim] {
@@ -66,7 +108,7 @@ impl Node {
     }
 
     pub fn cards(&self, now: Tick) -> Vec<Card<'_>> {
-        let fresh = self.up && self.read_at.is_some_and(|read_at| now.since(read_at) <= READING_MAX_AGE);
+        let fresh = self.is_fresh(now);
         let devices = self.reading.iter().flat_map(|reading| &reading.devices);
         let cards = devices.map(|reading| {
             let claims = self.claims_on(&reading.device.uuid);

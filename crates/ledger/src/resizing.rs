@@ -3,7 +3,7 @@
 use gpulease_core::accounting::Account;
 use gpulease_core::hold::Growth;
 use gpulease_core::link::{Resize, ToAgent};
-use gpulease_core::{Denial, Lease, LeaseId, LeaseState, Memory, NodeName, Now, Reason, Seat, User};
+use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Memory, NodeName, Now, Reason, Seat};
 
 use crate::{Effects, Ledger};
 
@@ -13,11 +13,11 @@ impl Ledger {
         &mut self,
         id: LeaseId,
         memory: Memory,
-        caller: &User,
+        caller: &Caller,
         now: Now,
         out: &mut Effects,
     ) -> Result<(), Denial> {
-        let lease = self.controlled(id, caller)?;
+        let lease = self.controlled(id, caller)?.clone();
         self.check_resizable(&lease)?;
         let budget = |seat: &Seat| {
             let account = self.room_for(id, seat, now)?;
@@ -34,6 +34,7 @@ impl Ledger {
         // Here `all` is what there is, and does not close the card to others.
         let memory = budgets.iter().min().filter(|_| memory == Memory::All).map_or(memory, |size| Memory::Mib(*size));
         self.begin_resize(&lease, Resize { budgets, memory: Some(memory) }, out);
+        self.settle(now, out);
         Ok(())
     }
 
@@ -47,14 +48,15 @@ impl Ledger {
             budgets[growth.seat as usize] = size;
             (size >= growth.need && size > seat.budget).then_some((lease, budgets))
         };
-        match self.lease_on(node, id).and_then(grown) {
+        match self.lease_on(node, id).cloned().and_then(grown) {
             Some((lease, budgets)) => self.begin_resize(&lease, Resize { budgets, memory: None }, out),
             None => out.messages.push((node.clone(), ToAgent::NoGrowth(id))),
         }
     }
 
     pub(crate) fn end_resize(&mut self, id: LeaseId, outcome: Result<(), Denial>, out: &mut Effects) {
-        if self.book.set_resize(id, None) {
+        if self.book.entry(id).is_some_and(|entry| entry.resize.is_some()) {
+            self.book.amend(id, |entry| entry.resize = None);
             out.resized.push((id, outcome));
         }
     }
@@ -67,6 +69,11 @@ impl Ledger {
                 lease.state.as_str()
             );
             return Err(Reason::WrongState.because(cause));
+        }
+        if lease.ticket.request.node_count > 1 {
+            return Err(Reason::WrongState
+                .because(format!("lease {id} spans several nodes, and cannot be resized"))
+                .hint("take a new one"));
         }
         match self.book.entries[&id].resize {
             Some(_) => Err(Reason::Busy.because(format!("lease {id} is being resized")).hint("try again")),
@@ -86,7 +93,7 @@ impl Ledger {
     }
 
     fn begin_resize(&mut self, lease: &Lease, resize: Resize, out: &mut Effects) {
-        self.book.set_resize(lease.id(), Some(resize.budgets.clone()));
-        out.messages.push((lease.ticket.node.clone(), ToAgent::Resize(lease.id(), resize)));
+        self.book.amend(lease.id(), |entry| entry.resize = Some(resize.budgets.clone()));
+        out.messages.push((lease.seats[0].node.clone(), ToAgent::Resize(lease.id(), resize)));
     }
 }

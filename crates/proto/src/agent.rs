@@ -10,9 +10,15 @@ use crate::lease::{from_exit, from_reason, to_reason};
 use crate::v1::{self, device_reading, join_request, join_response};
 
 impl From<Hello> for v1::JoinRequest {
-    fn from(Hello { node, simulated, leases }: Hello) -> Self {
-        let hello =
-            v1::Hello { protocol_version: PROTOCOL_VERSION, node: node.to_string(), simulated, leases: list(leases) };
+    fn from(Hello { node, simulated, instance, cards, leases }: Hello) -> Self {
+        let hello = v1::Hello {
+            protocol_version: PROTOCOL_VERSION,
+            node: node.to_string(),
+            simulated,
+            instance,
+            device_uuids: cards.iter().map(ToString::to_string).collect(),
+            leases: list(leases),
+        };
         v1::JoinRequest { kind: Some(join_request::Kind::Hello(hello)) }
     }
 }
@@ -20,7 +26,13 @@ impl From<Hello> for v1::JoinRequest {
 impl TryFrom<v1::Hello> for Hello {
     type Error = Invalid;
     fn try_from(hello: v1::Hello) -> Result<Self, Invalid> {
-        Ok(Hello { node: hello.node.parse()?, simulated: hello.simulated, leases: try_list(hello.leases)? })
+        Ok(Hello {
+            node: hello.node.parse()?,
+            simulated: hello.simulated,
+            instance: hello.instance,
+            cards: try_list(hello.device_uuids)?,
+            leases: try_list(hello.leases)?,
+        })
     }
 }
 
@@ -81,6 +93,8 @@ impl From<ToAgent> for v1::JoinResponse {
                 budgets_mib: to_sizes(budgets),
                 size: memory.map(Into::into),
             }),
+            ToAgent::Withdraw(id) => Kind::WithdrawnLeaseId(id.into()),
+            ToAgent::Expiry(id, expired) => Kind::Expiry(join_response::Expiry { lease_id: id.into(), expired }),
             ToAgent::NoGrowth(id) => Kind::NoGrowthLeaseId(id.into()),
             ToAgent::Ended(id, reason) => Kind::Ended(Ended { lease_id: id.into(), reason: to_reason(reason) }),
         };
@@ -102,6 +116,8 @@ impl v1::JoinResponse {
                 it.lease_id.parse()?,
                 Resize { budgets: from_sizes(it.budgets_mib), memory: optional(it.size)? },
             ),
+            Kind::WithdrawnLeaseId(id) => ToAgent::Withdraw(id.parse()?),
+            Kind::Expiry(it) => ToAgent::Expiry(it.lease_id.parse()?, it.expired),
             Kind::NoGrowthLeaseId(id) => ToAgent::NoGrowth(id.parse()?),
             Kind::Ended(it) => ToAgent::Ended(it.lease_id.parse()?, from_reason(it.reason)),
         }))

@@ -1,8 +1,10 @@
 //! Conversions for `cluster.proto`.
 
-use gpulease_core::{Device, DeviceState, DeviceStatus, Holder, Invalid, Mib, NodeStatus, Outsider};
+use gpulease_core::{Device, DeviceState, DeviceStatus, Holder, Invalid, Mib, NodeStatus, Outsider, Role, TokenInfo};
 
-use crate::fields::{from_timestamp, list, optional_text, required, text, to_timestamp, try_list};
+use crate::fields::{
+    Table, from_timestamp, list, malformed, optional_name, optional_text, required, text, to_timestamp, try_list,
+};
 use crate::v1;
 
 impl From<NodeStatus> for v1::Node {
@@ -140,5 +142,42 @@ impl From<Outsider> for v1::Outsider {
 impl From<v1::Outsider> for Outsider {
     fn from(v1::Outsider { pid, user, name, used_mib, compute }: v1::Outsider) -> Self {
         Outsider { pid, user: text(&user), name: text(&name), used: used_mib.map(Mib), compute }
+    }
+}
+
+const ROLES: Table<Role, v1::Role> = Table(&[
+    (Role::Agent, v1::Role::Agent),
+    (Role::Scheduler, v1::Role::Scheduler),
+    (Role::Viewer, v1::Role::Viewer),
+    (Role::Admin, v1::Role::Admin),
+]);
+
+pub fn to_role(role: Role) -> i32 {
+    ROLES.to_wire(role)
+}
+
+pub fn from_role(role: i32) -> Result<Role, Invalid> {
+    ROLES.read(role).ok_or_else(|| malformed("`role` is required"))
+}
+
+impl From<TokenInfo> for v1::Token {
+    fn from(TokenInfo { id, name, role, node, created_at }: TokenInfo) -> Self {
+        let node = node.map(|node| node.to_string()).unwrap_or_default();
+        v1::Token { id, name, role: to_role(role), node, created_at: Some(to_timestamp(created_at)) }
+    }
+}
+
+impl TryFrom<v1::Token> for TokenInfo {
+    type Error = Invalid;
+
+    fn try_from(token: v1::Token) -> Result<Self, Invalid> {
+        let (role, created_at) = (from_role(token.role)?, token.created_at.map(from_timestamp).unwrap_or_default());
+        Ok(TokenInfo {
+            id: text(&token.id),
+            name: text(&token.name),
+            role,
+            node: optional_name(&token.node)?,
+            created_at,
+        })
     }
 }

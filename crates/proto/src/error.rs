@@ -19,15 +19,23 @@ const REASONS: Table<Reason, ErrorReason> = Table(&[
     (Reason::Busy, ErrorReason::Busy),
     (Reason::Unreachable, ErrorReason::Unreachable),
     (Reason::Conflict, ErrorReason::Conflict),
+    (Reason::Unauthenticated, ErrorReason::Unauthenticated),
+    (Reason::WrongRole, ErrorReason::WrongRole),
+    (Reason::NeverFits, ErrorReason::NeverFits),
+    (Reason::Limit, ErrorReason::Limit),
+    (Reason::TooNew, ErrorReason::TooNew),
 ]);
 
 fn code(reason: Reason) -> Code {
     match reason {
         Reason::Invalid => Code::InvalidArgument,
         Reason::NotFound => Code::NotFound,
-        Reason::NotOwner => Code::PermissionDenied,
-        Reason::WrongState | Reason::InUse | Reason::Unknown => Code::FailedPrecondition,
-        Reason::NoRoom => Code::ResourceExhausted,
+        Reason::NotOwner | Reason::WrongRole => Code::PermissionDenied,
+        Reason::Unauthenticated => Code::Unauthenticated,
+        Reason::WrongState | Reason::InUse | Reason::NeverFits | Reason::TooNew | Reason::Unknown => {
+            Code::FailedPrecondition
+        }
+        Reason::NoRoom | Reason::Limit => Code::ResourceExhausted,
         Reason::Busy => Code::Aborted,
         Reason::Unreachable => Code::Unavailable,
         Reason::Conflict => Code::AlreadyExists,

@@ -54,22 +54,27 @@ pub(crate) fn text(text: &str) -> String {
     clean(text, MAX_TEXT_BYTES)
 }
 
+/// A name or id, where an empty field means none.
+pub fn optional_name<T: std::str::FromStr<Err = Invalid>>(field: &str) -> Result<Option<T>, Invalid> {
+    (!field.is_empty()).then(|| field.parse()).transpose()
+}
+
 pub(crate) fn optional_text(field: &str) -> Option<String> {
     (!field.is_empty()).then(|| text(field))
 }
 
-pub(crate) fn to_timestamp(time: WallTime) -> Timestamp {
+pub fn to_timestamp(time: WallTime) -> Timestamp {
     Timestamp { seconds: (time.0 / 1000) as i64, nanos: (time.0 % 1000) as i32 * 1_000_000 }
 }
 
-pub(crate) fn from_timestamp(time: Timestamp) -> WallTime {
+pub fn from_timestamp(time: Timestamp) -> WallTime {
     WallTime((time.seconds.max(0) as u64).saturating_mul(1000).saturating_add(time.nanos.max(0) as u64 / 1_000_000))
 }
 
-pub(crate) fn to_duration(span: Duration) -> Option<prost_types::Duration> {
+pub fn to_duration(span: Duration) -> Option<prost_types::Duration> {
     span.try_into().ok()
 }
 
-pub(crate) fn from_duration(span: Option<prost_types::Duration>) -> Result<Option<Duration>, Invalid> {
+pub fn from_duration(span: Option<prost_types::Duration>) -> Result<Option<Duration>, Invalid> {
     span.map(|span| Duration::try_from(span).map_err(|_| malformed("a duration is negative"))).transpose()
 }

@@ -1,6 +1,7 @@
 //! Conversions for `host.proto`.
 
 use gpulease_core::hold::{Closed, Finish, FromWrapper, Grant, HostInfo, MAX_LEFTOVERS, Open, Running, ToWrapper};
+use gpulease_core::link::PROTOCOL_VERSION;
 use gpulease_core::{Invalid, Mib, ProcessId, SimulatedCards, Simulation};
 
 use crate::fields::{
@@ -61,6 +62,8 @@ impl From<FromWrapper> for v1::HoldRequest {
                 lease_id: open.lease.into(),
                 request: Some(open.request.into()),
                 start: open.start,
+                guest: open.guest,
+                protocol_version: PROTOCOL_VERSION,
                 impatient: open.impatient,
                 running: open.running.map(|running| hold_request::Running {
                     devices: list(running.seats),
@@ -97,6 +100,7 @@ impl v1::HoldRequest {
                 start: open.start,
                 impatient: open.impatient,
                 running: open.running.map(TryInto::try_into).transpose()?,
+                guest: open.guest,
             })),
             Kind::Attach(process) => FromWrapper::Attach(process.try_into()?),
             Kind::Finish(finish) if finish.leftovers.len() > MAX_LEFTOVERS => {
@@ -137,7 +141,7 @@ impl From<ToWrapper> for v1::HoldResponse {
             ToWrapper::Granted(grant) => Kind::Granted(hold_response::Granted {
                 devices: list(grant.seats),
                 totals_mib: to_sizes(grant.totals),
-                size: Some(grant.memory.into()),
+                request: Some(grant.request.into()),
                 cuda_indices: grant.cuda_indices,
                 host_gpus: grant.host_gpus,
                 simulation: grant.simulation.map(Into::into),
@@ -167,14 +171,14 @@ impl v1::HoldResponse {
             Kind::Waiting(wait) => ToWrapper::Waiting(wait.try_into()?),
             Kind::Refused(refusal) => ToWrapper::Refused(refusal.try_into()?),
             Kind::Granted(grant) if grant.devices.is_empty() => return Err(malformed("the grant has no device")),
-            Kind::Granted(grant) => ToWrapper::Granted(Grant {
+            Kind::Granted(grant) => ToWrapper::Granted(Box::new(Grant {
                 seats: try_list(grant.devices)?,
                 totals: from_sizes(grant.totals_mib),
-                memory: required(grant.size, "size")?,
+                request: required(grant.request, "request")?,
                 cuda_indices: grant.cuda_indices,
                 host_gpus: grant.host_gpus,
-                simulation: grant.simulation.map(TryInto::try_into).transpose()?,
-            }),
+                simulation: optional(grant.simulation)?,
+            })),
             Kind::Measured(measured) => ToWrapper::Measured(measured.try_into()?),
             Kind::Budget(budget) => ToWrapper::Budget(budget.try_into()?),
             Kind::NoGrowth(_) => ToWrapper::NoGrowth,

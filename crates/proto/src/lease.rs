@@ -1,15 +1,14 @@
 //! Conversions for `lease.proto`.
 
 use gpulease_core::{
-    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Obstacle, Outlook, Refusal, Request,
-    Seat, Ticket, User, Wait,
+    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Request, Seat, Terms, Ticket, User,
 };
 
 use crate::fields::{
-    Table, from_duration, from_timestamp, list, malformed, optional, optional_text, required, text, to_duration,
-    to_timestamp, try_list,
+    Table, from_duration, from_timestamp, list, malformed, optional, optional_name, optional_text, required, text,
+    to_duration, to_timestamp, try_list,
 };
-use crate::v1::{self, exit, explain_response, refusal, request, size};
+use crate::v1::{self, exit, request, size};
 
 impl From<Memory> for v1::Size {
     fn from(memory: Memory) -> Self {
@@ -67,6 +66,8 @@ impl From<Request> for v1::Request {
                 Memory::All => request::Memory::MemAll(true),
             }),
             mem_auto: request.auto,
+            nodes: request.nodes.iter().map(ToString::to_string).collect(),
+            node_count: request.node_count,
             max_mem_mib: request.max_memory.unwrap_or_default().0,
             gpus: request.gpus,
             gpu_ids: ids(request.gpu_ids),
@@ -96,6 +97,8 @@ impl TryFrom<v1::Request> for Request {
         Request {
             memory,
             auto: request.mem_auto,
+            nodes: request.nodes.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
+            node_count: request.node_count.max(1),
             max_memory: Some(Mib(request.max_mem_mib)).filter(|size| *size > Mib::ZERO),
             gpus: request.gpus.max(1),
             gpu_ids: selectors(request.gpu_ids)?,
@@ -125,7 +128,10 @@ impl From<Lease> for v1::Lease {
             state: state.into(),
             user: lease.ticket.owner.name,
             uid: lease.ticket.owner.uid,
-            node: lease.ticket.node.to_string(),
+            node: lease.ticket.node.map(|node| node.to_string()).unwrap_or_default(),
+            terms: lease.ticket.terms.map(Into::into),
+            expires_at: lease.expires_at.map(to_timestamp),
+            offer: lease.offer,
             request: Some(lease.ticket.request.into()),
             devices: list(lease.seats),
             created_at: Some(to_timestamp(lease.ticket.created_at)),
@@ -156,7 +162,8 @@ impl TryFrom<v1::Lease> for Lease {
             ticket: Ticket {
                 id: lease.id.parse()?,
                 owner: User { name: text(&lease.user), uid: lease.uid },
-                node: lease.node.parse()?,
+                node: optional_name(&lease.node)?,
+                terms: optional(lease.terms)?,
                 request: required(lease.request, "request")?,
                 created_at: lease.created_at.map(from_timestamp).unwrap_or_default(),
             },
@@ -168,9 +175,27 @@ impl TryFrom<v1::Lease> for Lease {
             unguarded: optional_text(&lease.unguarded),
             suspended: lease.suspended,
             exit: from_exit(lease.exit),
+            offer: lease.offer,
+            expires_at: lease.expires_at.map(from_timestamp),
             oom: optional(lease.out_of_memory)?,
         }
         .validated()
+    }
+}
+
+impl From<Terms> for v1::Terms {
+    fn from(Terms { ttl, caller, key, digest, labels }: Terms) -> Self {
+        v1::Terms { ttl: to_duration(ttl), caller, idempotency_key: key.unwrap_or_default(), labels, digest }
+    }
+}
+
+impl TryFrom<v1::Terms> for Terms {
+    type Error = Invalid;
+
+    fn try_from(v1::Terms { ttl, caller, idempotency_key, labels, digest }: v1::Terms) -> Result<Self, Invalid> {
+        let (ttl, key) =
+            (from_duration(ttl)?.unwrap_or(Terms::DEFAULT_TTL), Some(idempotency_key).filter(|key| !key.is_empty()));
+        Terms { ttl, caller: text(&caller), key, digest, labels }.validated()
     }
 }
 
@@ -183,6 +208,7 @@ impl From<Seat> for v1::LeaseDevice {
             budget_mib: seat.budget.0,
             used_mib: seat.used.0,
             peak_mib: seat.peak.0,
+            freed: seat.freed,
         }
     }
 }
@@ -191,7 +217,7 @@ impl TryFrom<v1::LeaseDevice> for Seat {
     type Error = Invalid;
     fn try_from(device: v1::LeaseDevice) -> Result<Self, Invalid> {
         let seat = Seat::new(device.node.parse()?, device.uuid.parse()?, device.index, Mib(device.budget_mib));
-        Ok(Seat { used: Mib(device.used_mib), peak: Mib(device.peak_mib), ..seat })
+        Ok(Seat { used: Mib(device.used_mib), peak: Mib(device.peak_mib), freed: device.freed, ..seat })
     }
 }
 
@@ -204,6 +230,7 @@ const REASONS: Table<EndReason, v1::EndReason> = Table(&[
     (EndReason::Lost, v1::EndReason::Lost),
     (EndReason::Failed, v1::EndReason::Failed),
     (EndReason::Overrun, v1::EndReason::Overrun),
+    (EndReason::Expired, v1::EndReason::Expired),
 ]);
 
 pub(crate) fn to_reason(reason: EndReason) -> i32 {
@@ -213,98 +240,4 @@ pub(crate) fn to_reason(reason: EndReason) -> i32 {
 /// A reason from a later version reads as `Lost`: the lease ended, and this build cannot say how.
 pub(crate) fn from_reason(reason: i32) -> EndReason {
     REASONS.read(reason).unwrap_or(EndReason::Lost)
-}
-
-impl From<Wait> for v1::Wait {
-    fn from(wait: Wait) -> Self {
-        let obstacle = match wait.obstacle {
-            Obstacle::Room => v1::Obstacle::Room,
-            Obstacle::Stale => v1::Obstacle::Stale,
-            Obstacle::Unavailable => v1::Obstacle::Unavailable,
-        };
-        let starts_now_mib = wait.starts_now.map(|size| size.0);
-        v1::Wait {
-            place: wait.place,
-            size: Some(wait.memory.into()),
-            obstacle: obstacle.into(),
-            closest: list(wait.closest),
-            starts_now_mib,
-        }
-    }
-}
-
-impl TryFrom<v1::Wait> for Wait {
-    type Error = Invalid;
-    fn try_from(wait: v1::Wait) -> Result<Self, Invalid> {
-        let obstacle = match wait.obstacle() {
-            v1::Obstacle::Room | v1::Obstacle::Unspecified => Obstacle::Room,
-            v1::Obstacle::Stale => Obstacle::Stale,
-            v1::Obstacle::Unavailable => Obstacle::Unavailable,
-        };
-        Ok(Wait {
-            place: wait.place,
-            memory: required(wait.size, "size")?,
-            obstacle,
-            closest: try_list(wait.closest)?,
-            starts_now: wait.starts_now_mib.map(Mib),
-        })
-    }
-}
-
-impl From<Refusal> for v1::Refusal {
-    fn from(refusal: Refusal) -> Self {
-        let kind = match refusal {
-            Refusal::NoGpu { cause } => refusal::Kind::NoGpu(refusal::NoGpu { cause }),
-            Refusal::TooFew { matching, cards } => {
-                refusal::Kind::TooFew(refusal::TooFew { matching, cards: list(cards) })
-            }
-            Refusal::TooLarge { cards } => refusal::Kind::TooLarge(refusal::TooLarge { cards: list(cards) }),
-            Refusal::Nested { parent, room } => refusal::Kind::Nested(refusal::Nested {
-                parent_lease_id: parent.into(),
-                room_mib: room.map(|room| room.0),
-            }),
-        };
-        v1::Refusal { kind: Some(kind) }
-    }
-}
-
-impl TryFrom<v1::Refusal> for Refusal {
-    type Error = Invalid;
-    fn try_from(refusal: v1::Refusal) -> Result<Self, Invalid> {
-        Ok(
-            match refusal
-                .kind
-                .ok_or_else(|| malformed("the request was refused for a reason that this version does not know"))?
-            {
-                refusal::Kind::NoGpu(it) => Refusal::NoGpu { cause: text(&it.cause) },
-                refusal::Kind::TooFew(it) => Refusal::TooFew { matching: it.matching, cards: try_list(it.cards)? },
-                refusal::Kind::TooLarge(it) => Refusal::TooLarge { cards: try_list(it.cards)? },
-                refusal::Kind::Nested(it) => {
-                    Refusal::Nested { parent: it.parent_lease_id.parse()?, room: it.room_mib.map(Mib) }
-                }
-            },
-        )
-    }
-}
-
-impl From<Outlook> for v1::ExplainResponse {
-    fn from(outlook: Outlook) -> Self {
-        let outlook = match outlook {
-            Outlook::Starts(seats) => explain_response::Outlook::Starts(v1::Placement { devices: list(seats) }),
-            Outlook::Waits(wait) => explain_response::Outlook::Waits(wait.into()),
-            Outlook::Never(refusal) => explain_response::Outlook::Never(refusal.into()),
-        };
-        v1::ExplainResponse { outlook: Some(outlook), lease: None }
-    }
-}
-
-impl TryFrom<v1::ExplainResponse> for Outlook {
-    type Error = Invalid;
-    fn try_from(response: v1::ExplainResponse) -> Result<Self, Invalid> {
-        Ok(match response.outlook.ok_or_else(|| malformed("`outlook` is required"))? {
-            explain_response::Outlook::Starts(placement) => Outlook::Starts(try_list(placement.devices)?),
-            explain_response::Outlook::Waits(wait) => Outlook::Waits(wait.try_into()?),
-            explain_response::Outlook::Never(refusal) => Outlook::Never(refusal.try_into()?),
-        })
-    }
 }

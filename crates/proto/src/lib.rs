@@ -11,11 +11,23 @@ mod guard;
 mod host;
 mod lease;
 mod oom;
+mod outlook;
+mod standard;
 
 #[allow(clippy::large_enum_variant)]
 pub mod v1 {
     tonic::include_proto!("gpulease.v1");
 }
 
+pub use cluster::{from_role, to_role};
 pub use error::{denial_of, denied};
-pub use fields::{list, optional, required, try_list};
+pub use fields::{
+    from_duration, from_timestamp, list, optional, optional_name, required, to_duration, to_timestamp, try_list,
+};
+pub use standard::{DESCRIPTORS, standard_routes};
+
+/// The largest request, on every service but the agents'.
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
+
+/// In which an agent names the Unix user whose call it passes on, as `UID:NAME`.
+pub const USER_HEADER: &str = "gpulease-user-bin";

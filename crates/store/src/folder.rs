@@ -1,14 +1,14 @@
 //! Opens a state folder without ever making a damaged one worse.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 use std::{io, panic, thread};
 
 use gpulease_core::envelope;
 
-use crate::database::{self, Contents};
+use crate::database::{self, Found};
 use crate::{FORMAT_VERSION, Problem};
 
 const INSPECTOR: &str = "store-inspector";
@@ -29,8 +29,8 @@ pub(crate) fn lock(dir: &Path) -> Result<File, Problem> {
 
 /// Reads the database from a copy. sled rewrites files as it opens them and drops what it cannot read, so the
 /// original is not touched until the copy has proved whole.
-pub(crate) fn inspect(dir: &Path) -> Result<Contents, Problem> {
-    let contents = if dir.join("db").exists() { read_copy(dir)? } else { Contents::default() };
+pub(crate) fn inspect(dir: &Path) -> Result<Found, Problem> {
+    let contents = if dir.join("db").exists() { read_copy(dir)? } else { Found::default() };
     let tally = fs::read(dir.join("commits")).ok().and_then(|bytes| envelope::open(FORMAT_VERSION, &bytes).ok());
     match tally {
         Some(acknowledged) if contents.commits < acknowledged => {
@@ -40,7 +40,7 @@ pub(crate) fn inspect(dir: &Path) -> Result<Contents, Problem> {
     }
 }
 
-fn read_copy(dir: &Path) -> Result<Contents, Problem> {
+fn read_copy(dir: &Path) -> Result<Found, Problem> {
     let copy = dir.join("db.check");
     if copy.exists() {
         fs::remove_dir_all(&copy)?;
@@ -52,7 +52,7 @@ fn read_copy(dir: &Path) -> Result<Contents, Problem> {
 }
 
 fn copy_database(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir(to)?;
+    DirBuilder::new().mode(0o700).create(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
@@ -65,7 +65,7 @@ fn copy_database(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Damaged bytes can make sled panic.
-fn read_catching_panics(path: &Path) -> Result<Contents, Problem> {
+fn read_catching_panics(path: &Path) -> Result<Found, Problem> {
     static QUIET: std::sync::Once = std::sync::Once::new();
     QUIET.call_once(|| {
         let report = panic::take_hook();
@@ -99,6 +99,8 @@ pub(crate) fn open(dir: &Path) -> Result<(sled::Db, File), Problem> {
         opened = database::open(&path);
     }
     let db = opened?;
+    // It holds the CA's key, and the folder above may have been made for anyone to read.
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
     // sled syncs neither its settings nor the folders that it makes.
     for made in [&path.join("conf"), &path, dir] {
         File::open(made)?.sync_all()?;

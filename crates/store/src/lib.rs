@@ -5,9 +5,12 @@
 //! | Name | What |
 //! |---|---|
 //! | `lock` | Held by the one process that uses the folder |
-//! | `db/` | sled. Keys are `commits` and `lease/ID/PART`; each record is a [`gpulease_core::envelope`] |
+//! | `db/` | sled. Keys are `commits` and `KIND/NAME/PART`; each record is a [`gpulease_core::envelope`] |
 //! | `commits` | How many commits were acknowledged, kept apart so that a database that has lost some is noticed |
+//!
+//! The daemons add `admin.sock`, `node` (the name that `serve` last had) and `agent/` (the agent's records).
 
+mod contents;
 mod database;
 mod folder;
 
@@ -17,13 +20,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use gpulease_core::{Lease, LeaseId, envelope};
+use gpulease_core::envelope;
+
+pub use contents::{Authority, Change, Contents, StoredToken};
 
 /// The format of the records that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
-
-/// A lease with its number in order of arrival.
-pub type Record = (u64, Lease);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the state folder {} {problem}", dir.display())]
@@ -64,47 +66,36 @@ pub struct Store {
     log: File,
     tally: File,
     commits: u64,
-    /// The number of parts of each stored lease.
-    parts: HashMap<LeaseId, usize>,
+    /// The number of parts of each record.
+    parts: HashMap<String, usize>,
     _lock: File,
 }
 
 impl Store {
     /// Opens the folder, making it if need be, and reads every record. A folder that is refused is left as it was.
-    pub fn open(dir: &Path) -> Result<(Store, Vec<Record>), StoreError> {
+    pub fn open(dir: &Path) -> Result<(Store, Contents), StoreError> {
         Self::try_open(dir).map_err(|problem| StoreError { dir: dir.to_owned(), problem })
     }
 
-    fn try_open(dir: &Path) -> Result<(Store, Vec<Record>), Problem> {
+    fn try_open(dir: &Path) -> Result<(Store, Contents), Problem> {
         let lock = folder::lock(dir)?;
-        let contents = folder::inspect(dir)?;
+        let found = folder::inspect(dir)?;
         let (db, tally) = folder::open(dir)?;
         let log = File::open(dir.join("db/db"))?;
-        let store = Store {
-            dir: dir.to_owned(),
-            db,
-            log,
-            tally,
-            commits: contents.commits,
-            parts: contents.parts,
-            _lock: lock,
-        };
-        Ok((store, contents.records))
+        let store =
+            Store { dir: dir.to_owned(), db, log, tally, commits: found.commits, parts: found.parts, _lock: lock };
+        Ok((store, found.contents))
     }
 
-    /// Stores each lease, or deletes it if it has no record, all or nothing. On return the disk has it.
+    /// Makes the changes, all or nothing. On return the disk has it.
     ///
     /// After an error nothing is known about the disk, and the store must not be used again.
-    pub fn commit<'a>(
-        &mut self,
-        changes: impl IntoIterator<Item = (LeaseId, Option<(u64, &'a Lease)>)>,
-    ) -> Result<(), StoreError> {
+    pub fn commit(&mut self, changes: impl IntoIterator<Item = Change>) -> Result<(), StoreError> {
         let mut batch = sled::Batch::default();
-        for (id, record) in changes {
-            let sealed = record.map(|record| envelope::seal(FORMAT_VERSION, &record));
-            let parts = database::write(&mut batch, id, sealed.as_deref(), self.parts.remove(&id).unwrap_or(0));
+        for Change { key, sealed } in changes {
+            let parts = database::write(&mut batch, &key, sealed.as_deref(), self.parts.remove(&key).unwrap_or(0));
             if parts > 0 {
-                self.parts.insert(id, parts);
+                self.parts.insert(key, parts);
             }
         }
         self.commits += 1;

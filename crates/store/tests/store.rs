@@ -3,7 +3,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gpulease_core::*;
-use gpulease_store::{Problem, Record, Store};
+use gpulease_store::{Change, Problem, Store};
+
+type Record = (u64, Lease);
 
 fn lease(n: u64, gpus: u32) -> Lease {
     let node: NodeName = "a".parse().unwrap();
@@ -11,7 +13,8 @@ fn lease(n: u64, gpus: u32) -> Lease {
     let ticket = Ticket {
         id: LeaseId::from_random(n),
         owner: User { name: "user1".into(), uid: 1001 },
-        node: node.clone(),
+        node: Some(node.clone()),
+        terms: None,
         request: Request { gpus, ..Request::new(Memory::Mib(Mib(8192))) },
         created_at: WallTime(n),
     };
@@ -19,11 +22,11 @@ fn lease(n: u64, gpus: u32) -> Lease {
 }
 
 fn put(store: &mut Store, arrival: u64, lease: &Lease) {
-    store.commit([(lease.id(), Some((arrival, lease)))]).unwrap();
+    store.commit([Change::lease(lease.id(), Some((arrival, lease)))]).unwrap();
 }
 
 fn reopen(dir: &Path) -> Result<Vec<Record>, Problem> {
-    let mut records = Store::open(dir).map_err(|error| error.problem)?.1;
+    let mut records = Store::open(dir).map_err(|error| error.problem)?.1.leases;
     records.sort_by_key(|record| record.0);
     Ok(records)
 }
@@ -54,7 +57,7 @@ fn records_of_any_size_can_be_stored_shrunk_and_deleted() {
 
     let (mut store, _) = Store::open(dir.path()).unwrap();
     put(&mut store, 2, &lease(2, 1));
-    store.commit((3..=40).map(|n| (LeaseId::from_random(n), None))).unwrap();
+    store.commit((3..=40).map(|n| Change::lease(LeaseId::from_random(n), None))).unwrap();
     drop(store);
     assert_eq!(reopen(dir.path()).unwrap(), [(1, lease(1, MAX_GPUS)), (2, lease(2, 1))]);
 }

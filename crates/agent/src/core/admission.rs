@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpulease_core::accounting::Account;
 use gpulease_core::hold::{Grant, ToWrapper};
 use gpulease_core::link::{FromAgent, Report, Vacated};
-use gpulease_core::{Lease, LeaseId, LeaseState, READING_MAX_AGE, Reading, Tenancy, Tick};
+use gpulease_core::{Lease, LeaseId, LeaseState, Mib, READING_MAX_AGE, Reading, Tenancy, Tick};
 
 use super::{Action, Core, Journal, Link, Phase};
 
@@ -73,13 +73,17 @@ impl<J: Journal> Core<J> {
         let mut declined = Vec::new();
         for (_, id, offer) in offers {
             let mut admitted = self.stays[&id].tenancy.clone();
-            admitted.lease = Lease { state: LeaseState::Granted, seats: offer.seats, ..admitted.lease };
+            let state = if offer.ticket.request.node_count > 1 { LeaseState::Offered } else { LeaseState::Granted };
+            admitted.lease = Lease { state, seats: offer.seats, offer: offer.offer, ..admitted.lease };
             admitted.lease.ticket.request.memory = offer.ticket.request.memory;
             match reading.as_ref().filter(|reading| self.fits(&admitted.lease, reading) && self.record(&admitted, now))
             {
                 Some(reading) => self.admit(admitted, reading, now),
                 None => {
                     self.stays.entry(id).and_modify(|stay| stay.phase = Phase::Queued);
+                    if self.stays[&id].is_reserved() {
+                        self.stays.remove(&id);
+                    }
                     declined.push(id);
                 }
             }
@@ -102,21 +106,24 @@ impl<J: Journal> Core<J> {
     }
 
     fn admit(&mut self, tenancy: Tenancy, reading: &Arc<Reading>, now: Tick) {
-        let (id, seats) = (tenancy.lease.id(), tenancy.lease.seats.clone());
-        let cuda_indices =
-            seats.iter().map(|seat| reading.device(&seat.uuid)?.device.cuda_index).collect::<Option<_>>();
-        let grant = Grant {
-            totals: seats.iter().filter_map(|seat| Some(reading.device(&seat.uuid)?.device.total)).collect(),
-            memory: tenancy.lease.ticket.request.memory,
-            seats,
-            cuda_indices: cuda_indices.unwrap_or_default(),
-            host_gpus: reading.devices.len() as u32,
-            simulation: self.simulation.clone(),
-        };
+        let id = tenancy.lease.id();
+        let grant = tenancy.wrapper.map(|_| self.grant(&tenancy.lease, Some(reading)));
         self.stays.entry(id).and_modify(|stay| {
             (stay.tenancy, stay.phase, stay.admitted_on) = (tenancy, Phase::Held, Some((now, reading.clone())))
         });
         self.publish(id);
-        self.actions.push(Action::Tell(id, ToWrapper::Granted(grant)));
+        self.actions.extend(grant.map(|grant| Action::Tell(id, ToWrapper::Granted(Box::new(grant)))));
+    }
+
+    pub(super) fn grant(&self, lease: &Lease, reading: Option<&Reading>) -> Grant {
+        let devices = || lease.seats.iter().map(|seat| Some(&reading?.device(&seat.uuid)?.device));
+        Grant {
+            request: lease.ticket.request.clone(),
+            seats: lease.seats.clone(),
+            cuda_indices: devices().map(|device| device?.cuda_index).collect::<Option<_>>().unwrap_or_default(),
+            host_gpus: reading.map_or(0, |reading| reading.devices.len() as u32),
+            totals: devices().map(|device| device.map_or(Mib::MAX, |device| device.total)).collect(),
+            simulation: self.simulation.clone(),
+        }
     }
 }

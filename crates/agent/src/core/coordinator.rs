@@ -2,7 +2,7 @@
 
 use gpulease_core::hold::ToWrapper;
 use gpulease_core::link::{Hello, ToAgent};
-use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, Tenancy, Tick};
+use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, Tenancy, Tick, Wait};
 
 use super::{Action, Core, Journal, Link, Phase, Stay};
 
@@ -16,16 +16,27 @@ impl<J: Journal> Core<J> {
         self.actions.push(Action::Hello(Hello {
             node: self.node.clone(),
             simulated: self.simulation.is_some(),
+            instance: self.instance,
+            cards: self.readings.cards(),
             leases,
         }));
         (self.link, self.readings.unsent) = (Link::Greeted, true);
+        // The coordinator starts their TTLs afresh.
+        self.stays.values_mut().for_each(|stay| stay.set_expired(false, None));
     }
 
     pub fn on_link_down(&mut self, now: Now) {
         self.link = Link::Down;
+        self.stays.retain(|_, stay| !(stay.is_reserved() && matches!(stay.phase, Phase::Admitting(..))));
         for (id, stay) in &mut self.stays {
             match stay.phase {
-                Phase::Admitting(..) => stay.phase = Phase::Queued,
+                Phase::Admitting(..) | Phase::Queued => {
+                    stay.phase = Phase::Queued;
+                    self.actions.push(Action::Tell(
+                        *id,
+                        ToWrapper::Waiting(Wait::for_coordinator(stay.tenancy.lease.ticket.request.memory)),
+                    ));
+                }
                 Phase::Closing(reason, _) | Phase::Closed(reason) => {
                     stay.phase = Phase::Closing(reason, self.readings.fresh(now.tick));
                     self.actions.push(Action::Tell(*id, stay.closed(reason)));
@@ -45,9 +56,37 @@ impl<J: Journal> Core<J> {
                 }
             }
             ToAgent::Resize(id, resize) => self.on_resize(id, resize, now.tick),
+            ToAgent::Withdraw(id) => self.withdraw(id),
+            ToAgent::Expiry(id, expired) => {
+                _ = self.stays.entry(id).and_modify(|stay| stay.set_expired(expired, Some(now.tick)))
+            }
             ToAgent::NoGrowth(id) => self.deny_growth(id),
             ToAgent::Refused(id, refusal) => self.dismiss(id, |_| ToWrapper::Refused(refusal)),
             ToAgent::Ended(id, reason) => self.dismiss(id, |stay| stay.closed(reason)),
+        }
+    }
+
+    /// Puts a waiter to the coordinator or, with none to put it to, says so.
+    pub(super) fn submit(&mut self, id: LeaseId) {
+        match self.stays.get(&id).filter(|_| self.link == Link::Down) {
+            Some(stay) => self.actions.push(Action::Tell(
+                id,
+                ToWrapper::Waiting(Wait::for_coordinator(stay.tenancy.lease.ticket.request.memory)),
+            )),
+            None => self.publish(id),
+        }
+    }
+
+    /// A part that has had a process is kept, and the coordinator told so.
+    fn withdraw(&mut self, id: LeaseId) {
+        match self.stays.get(&id).filter(|stay| stay.is_reserved()).map(|stay| (&stay.phase, stay.tenancy.lease.state))
+        {
+            Some((Phase::Admitting(..), _) | (Phase::Held, LeaseState::Offered | LeaseState::Granted)) => {
+                self.stays.remove(&id);
+                self.journal.forget(id);
+            }
+            Some((Phase::Held, _)) => self.publish(id),
+            _ => {}
         }
     }
 
@@ -63,8 +102,21 @@ impl<J: Journal> Core<J> {
 
     fn on_lease(&mut self, lease: Lease, now: Tick) {
         let id = lease.id();
+        if lease.state == LeaseState::Offered && lease.ticket.terms.is_some() && !self.stays.contains_key(&id) {
+            self.stays.insert(
+                id,
+                Stay::new(Tenancy::new(Lease::waiting(lease.ticket.clone()), None, now), Phase::Queued, now),
+            );
+        }
         let Some(stay) = self.stays.get_mut(&id) else { return self.recover(lease, now) };
         match (&stay.phase, lease.end_reason) {
+            // Every node has admitted its part.
+            (Phase::Held, None)
+                if stay.tenancy.lease.state == LeaseState::Offered && lease.state > LeaseState::Offered =>
+            {
+                stay.tenancy.lease.state = LeaseState::Granted;
+                self.save(id);
+            }
             (Phase::Closing(..) | Phase::Closed(_), _) | (Phase::Held, None) => {}
             (Phase::Held, Some(reason)) => self.stop(id, reason, now),
             (_, Some(reason)) => self.close(id, reason, now),

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gpulease_core::accounting::capacity;
 use gpulease_core::hold::{Count, Measure, Measured, Tally, ToWrapper};
-use gpulease_core::{Culprit, DeviceReading, LeaseId, Mib, Now, Reading, Seat, Tick, Usage};
+use gpulease_core::{Culprit, DeviceReading, LeaseId, Mib, Now, ProcessId, Reading, Seat, Tick, Usage};
 
 use super::watchdog::SLACK;
 use super::{Action, Core, Journal, Stay};
@@ -35,9 +35,16 @@ pub(super) struct Counting {
     /// The wrapper has yet to answer, and is sent no more until it has.
     awaited: bool,
     told_at: Tick,
+    /// The guest that asked last, and so is the one to answer.
+    asker: Option<ProcessId>,
 }
 
 impl Counting {
+    /// A wrapper has come or gone, and no answer may be on its way.
+    pub fn forget_wrapper(&mut self) {
+        (self.awaited, self.floors) = (false, Vec::new());
+    }
+
     pub fn reading_begins(&mut self) {
         self.at_start = (self.latest.as_ref().map_or(0, |count| count.window), std::mem::take(&mut self.urgent));
         self.floors.fill(Mib::MAX);
@@ -60,14 +67,14 @@ impl Stay {
 }
 
 impl<J: Journal> Core<J> {
-    pub fn on_count(&mut self, id: LeaseId, count: Count, now: Now) {
+    pub fn on_count(&mut self, id: LeaseId, guest: Option<ProcessId>, count: Count, now: Now) {
         let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.is_held()) else { return };
         stay.tenancy.lease.raise_peaks(count.seats.iter().map(|tally| tally.peak));
         let counting = &mut stay.counting;
         counting.floors.resize(count.seats.len(), Mib::ZERO);
         counting.floors.iter_mut().zip(&count.seats).for_each(|(floor, tally)| *floor = tally.floor.min(*floor));
         if count.urgent {
-            counting.urgent = true;
+            (counting.urgent, counting.asker) = (true, guest);
             self.readings.fresh(now.tick);
         } else {
             counting.awaited = false;
@@ -78,13 +85,19 @@ impl<J: Journal> Core<J> {
     /// Passes a reading on to the wrappers, and returns the leases whose answers it needs.
     pub(super) fn tell_measurements(&mut self, reading: &Reading, now: Tick) -> Vec<LeaseId> {
         let (mut told, mut needed) = (Vec::new(), Vec::new());
-        for (id, stay) in self.stays.iter().filter(|(_, stay)| stay.is_held() && stay.connected) {
+        for (id, stay) in self.stays.iter().filter(|(_, stay)| stay.is_held() && stay.keepers().next().is_some()) {
             let (counting, stands_in) = (&stay.counting, stay.unattributed(reading).next().is_some());
             let (window, urgent) = counting.at_start;
             let active = counting.latest.is_some() || reading.devices.iter().any(|card| card.used_by(*id) > Mib::ZERO);
             if urgent || (active && !counting.awaited && (stands_in || now.since(counting.told_at) >= TELL_EVERY)) {
                 let seats = stay.tenancy.lease.seats.iter().map(|seat| self.measure_seat(stay, seat, reading));
-                self.actions.push(Action::Tell(*id, ToWrapper::Measured(Measured { window, seats: seats.collect() })));
+                let seats: Vec<Measure> = seats.collect();
+                let answerer = stay.keepers().find(|keeper| *keeper == counting.asker).or(stay.keepers().next());
+                for keeper in stay.keepers() {
+                    let measured =
+                        Measured { window: Some(window).filter(|_| Some(keeper) == answerer), seats: seats.clone() };
+                    self.actions.push(Action::tell(*id, keeper, ToWrapper::Measured(measured)));
+                }
                 told.push(*id);
                 needed.extend(Some(*id).filter(|_| stands_in && !counting.awaited));
             }
@@ -151,7 +164,10 @@ impl<J: Journal> Core<J> {
     }
 
     pub(super) fn awaits_counts(&self, leases: &[LeaseId]) -> bool {
-        leases.iter().filter_map(|id| self.stays.get(id)).any(|stay| stay.connected && stay.counting.awaited)
+        leases
+            .iter()
+            .filter_map(|id| self.stays.get(id))
+            .any(|stay| stay.keepers().next().is_some() && stay.counting.awaited)
     }
 
     /// Moves what the guards vouch for from outside use to their leases. Says whether a later reading would move more.

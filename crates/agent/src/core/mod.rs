@@ -6,6 +6,7 @@ mod admission;
 mod adoption;
 mod coordinator;
 mod counts;
+mod guests;
 mod processes;
 mod readings;
 mod resizing;
@@ -14,7 +15,7 @@ mod tests;
 mod watchdog;
 mod wrappers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gpulease_core::accounting::Claim;
@@ -45,6 +46,7 @@ pub enum Action {
     Send(FromAgent),
     /// Dropped if the lease's wrapper is not connected.
     Tell(LeaseId, ToWrapper),
+    TellGuest(LeaseId, ProcessId, ToWrapper),
     /// Read the cards, and answer with [`Core::on_observation`].
     Read(Roster),
     /// Look through all processes, and answer with [`Core::on_census`].
@@ -72,6 +74,7 @@ pub struct Observation {
 /// deadline that it gives, and report the exit of each process that [`Core::watched`] names.
 pub struct Core<J> {
     node: NodeName,
+    instance: u64,
     simulation: Option<Simulation>,
     /// The only user whose jobs this agent may stop, if it is not free to stop anyone's.
     confined_to: Option<u32>,
@@ -102,6 +105,12 @@ struct Stay {
     phase: Phase,
     /// Its wrapper has an open stream.
     connected: bool,
+    /// Each `gpulease exec` that runs in it and has an open stream.
+    guests: BTreeSet<ProcessId>,
+    /// It has had processes that are not its wrapper's descendants.
+    shared: bool,
+    /// The coordinator says that its TTL has run out.
+    expired: bool,
     /// It comes from a record or from the coordinator, and none of its processes has been seen.
     unverified: bool,
     /// What its wrapper said on returning.
@@ -116,7 +125,7 @@ struct Stay {
     episode: Episode,
     growth: Option<(Growth, Fresh)>,
     resizing: Option<Resizing>,
-    /// How many budgets its wrapper has been sent on the present stream.
+    /// How many budgets its wrappers have been sent.
     revision: u64,
 }
 
@@ -157,6 +166,9 @@ impl Stay {
             tenancy,
             phase,
             connected: false,
+            guests: BTreeSet::new(),
+            shared: false,
+            expired: false,
             unverified: false,
             outcome: None,
             next_census: None,
@@ -175,15 +187,27 @@ impl Stay {
         matches!(self.phase, Phase::Held)
     }
 
+    /// It was asked of the coordinator, and lives by a TTL.
+    fn is_reserved(&self) -> bool {
+        self.tenancy.lease.ticket.terms.is_some()
+    }
+
     fn closed(&self, reason: EndReason) -> ToWrapper {
         ToWrapper::Closed(Closed { reason, peak: self.tenancy.lease.peak(), failure: None })
     }
 }
 
 impl<J: Journal> Core<J> {
-    pub fn new(node: NodeName, simulation: Option<Simulation>, confined_to: Option<u32>, journal: J) -> Core<J> {
+    pub fn new(
+        node: NodeName,
+        instance: u64,
+        simulation: Option<Simulation>,
+        confined_to: Option<u32>,
+        journal: J,
+    ) -> Core<J> {
         Core {
             node,
+            instance,
             confined_to,
             simulation,
             journal,
@@ -201,7 +225,7 @@ impl<J: Journal> Core<J> {
     /// Does all that has become due.
     pub fn advance(&mut self, now: Now) -> (Vec<Action>, Tick) {
         self.journal_fault.take_if(|(_, until)| now.tick >= *until);
-        self.conclude_reading(now.tick);
+        self.conclude_reading(now);
         self.report(now.tick);
         self.decide_adoptions(now);
         self.withdraw_unclaimed(now.tick);

@@ -11,7 +11,7 @@ use gpulease_host::process::Signal;
 use super::{Action, Core, Doubt, Journal, Observation, Phase, Stay, Stop};
 
 /// A job with no wrapper is looked at this often, to learn of processes before their parents exit.
-const CENSUS_EVERY: Duration = Duration::from_secs(5);
+pub(super) const CENSUS_EVERY: Duration = Duration::from_secs(5);
 /// How long a wrapper has to come back after its record was found damaged.
 const RECONNECT_PERIOD: Duration = Duration::from_secs(5);
 /// How long after the grace period the agent steps in for a wrapper, and how often it then repeats KILL.
@@ -25,8 +25,25 @@ impl Stay {
         self.is_held() && (self.tenancy.wrapper.is_none() || self.outcome.is_some())
     }
 
+    /// With `now`, a census is held at once (rule 6).
+    pub(super) fn set_expired(&mut self, expired: bool, now: Option<Tick>) {
+        if self.is_reserved() {
+            self.expired = expired;
+            self.tenancy.lingering &= expired;
+            self.next_census = now.filter(|_| expired).or(self.next_census);
+        }
+    }
+
+    /// The wrappers have stopped their descendants. Whatever else belongs to the lease is owed the same warning.
+    pub(super) fn warn_the_rest(&mut self, now: Tick) {
+        if self.stop.is_some() {
+            self.stop = Some(Stop { kill_at: now + self.tenancy.lease.ticket.request.grace, warned: false });
+        }
+    }
+
     fn parting_reason(&self) -> EndReason {
         let silent = match self.tenancy.lease.started_at {
+            _ if self.is_reserved() => EndReason::Expired,
             Some(_) if self.tenancy.adopted => EndReason::Exited,
             Some(_) => EndReason::Lost,
             None => EndReason::Cancelled,
@@ -51,6 +68,7 @@ impl<J: Journal> Core<J> {
     pub fn on_exit(&mut self, id: LeaseId, process: ProcessId, now: Now) {
         let Some(stay) = self.stays.get_mut(&id) else { return };
         stay.tenancy.wrapper.take_if(|wrapper| *wrapper == process);
+        stay.tenancy.attached.retain(|own| *own != process);
         if !stay.is_held() {
             self.close(id, EndReason::Cancelled, now.tick);
         } else if stay.is_unattended() {
@@ -63,22 +81,24 @@ impl<J: Journal> Core<J> {
         let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.stop.is_none()) else { return };
         let tenancy = &mut stay.tenancy;
         (tenancy.lease.state, tenancy.lease.end_reason) = (LeaseState::Ending, Some(reason));
-        let mut kill_at = now + tenancy.lease.ticket.request.grace;
-        match tenancy.wrapper.filter(|_| stay.outcome.is_none()) {
-            Some(_) if tenancy.command.is_none() && tenancy.started.is_none() => return self.close(id, reason, now),
-            Some(process) => {
-                kill_at = kill_at + KILL_MARGIN;
-                stay.next_census = Some(kill_at);
-                self.actions.push(Action::Tell(id, ToWrapper::Stop(reason)));
-                self.actions.push(Action::Signal {
-                    process,
-                    owner: tenancy.lease.ticket.owner.uid,
-                    signal: Signal::CONT,
-                });
-            }
-            None => stay.next_census = Some(self.doubts.get(&id).map_or(now, |doubt| doubt.next_census)),
+        let (mut kill_at, owner) = (now + tenancy.lease.ticket.request.grace, tenancy.lease.ticket.owner.uid);
+        let wrapper = tenancy.wrapper.filter(|_| stay.outcome.is_none());
+        if wrapper.is_some() && tenancy.command.is_none() && tenancy.started.is_none() {
+            return self.close(id, reason, now);
         }
-        stay.stop = Some(Stop { kill_at, warned: stay.connected && stay.outcome.is_none() });
+        stay.next_census = Some(self.doubts.get(&id).map_or(now, |doubt| doubt.next_census));
+        if wrapper.is_some() || !stay.guests.is_empty() {
+            kill_at = kill_at + KILL_MARGIN;
+            stay.next_census = Some(kill_at);
+            stay.tell_keepers(ToWrapper::Stop(reason), &mut self.actions);
+            self.actions.extend(wrapper.iter().chain(&stay.guests).map(|&process| Action::Signal {
+                process,
+                owner,
+                signal: Signal::CONT,
+            }));
+        }
+        let warned = stay.keepers().next().is_some();
+        stay.stop = Some(Stop { kill_at, warned });
         self.save(id);
         self.publish(id);
     }
@@ -144,7 +164,8 @@ impl<J: Journal> Core<J> {
             };
             let owner = stay.tenancy.lease.ticket.owner.uid;
             for &signal in signals {
-                self.actions.extend(job.iter().map(|&process| Action::Signal { process, owner, signal }));
+                let targets = job.iter().filter(|process| !stay.guests.contains(process));
+                self.actions.extend(targets.map(|&process| Action::Signal { process, owner, signal }));
             }
             next_census = if now >= stop.kill_at { now + KILL_MARGIN } else { stop.kill_at.min(next_census) };
             stay.next_census = Some(next_census);
@@ -152,18 +173,28 @@ impl<J: Journal> Core<J> {
         if !unattended {
             return;
         }
+        stay.tenancy.attached.retain(|process| job.contains(process));
+        if stay.is_reserved() && !stay.expired && stay.stop.is_none() && job.is_empty() {
+            stay.unverified = false;
+            stay.tenancy.others.clear();
+            return self.save(id);
+        }
         if members.is_empty() || (stay.stop.is_some() && job.is_empty()) {
             let reason = stay.parting_reason();
             return self.close(id, reason, now);
         }
         // With no record, nothing tells the command from a carrier, so all that carry the id are the job.
-        let recovered = stay.unverified && stay.tenancy.job().next().is_none() && !stay.tenancy.lingering;
+        let recovered =
+            stay.unverified && !stay.is_reserved() && stay.tenancy.job().next().is_none() && !stay.tenancy.lingering;
         let tenancy = &mut stay.tenancy;
-        if tenancy.command.take_if(|command| !job.contains(command)).is_some() {
+        if tenancy.command.take_if(|command| !job.contains(command)).is_some() || (stay.expired && !tenancy.lingering) {
             (tenancy.lingering, stay.last_held) = (true, now);
         }
         let known = if recovered { members.iter().map(|member| member.process).collect() } else { job };
-        tenancy.others = known.into_iter().filter(|process| Some(*process) != tenancy.command).collect();
+        tenancy.others = known
+            .into_iter()
+            .filter(|process| Some(*process) != tenancy.command && !tenancy.attached.contains(process))
+            .collect();
         if tenancy.job().next().is_none() {
             // No process is watched, so only a census can notice the last carrier go.
             next_census = next_census.min(now + Duration::from_millis(500));
@@ -176,8 +207,8 @@ impl<J: Journal> Core<J> {
     }
 
     /// Notes each lease's use and GPU processes, and ends those that have lingered long enough.
-    pub(super) fn measure(&mut self, Observation { reading, holders, wards }: &Observation, began_at: Tick, now: Tick) {
-        let mut spent = Vec::new();
+    pub(super) fn measure(&mut self, Observation { reading, holders, wards }: &Observation, began_at: Tick, now: Now) {
+        let (mut spent, mut started) = (Vec::new(), Vec::new());
         for (id, stay) in self.stays.iter_mut().filter(|(_, stay)| stay.is_held()) {
             let (peak, known) = (stay.tenancy.lease.peak(), stay.tenancy.others.clone());
             let own = holders
@@ -194,13 +225,17 @@ impl<J: Journal> Core<J> {
             own.dedup();
             stay.tenancy.others = own;
             let mut may_hold = holders.iter().any(|(lease, _)| lease == id);
+            if may_hold && stay.is_reserved() && stay.tenancy.lease.state == LeaseState::Granted && stay.start(now) {
+                stay.tenancy.lease.unguarded = Some("its processes were not started by `gpulease exec`".into());
+                started.push(*id);
+            }
             for seat in &mut stay.tenancy.lease.seats {
                 let card = reading.device(&seat.uuid).filter(|card| card.fault.is_none());
                 may_hold |= card.is_none_or(|card| card.unlisted() >= CONTEXT);
                 seat.measure(card.map_or(seat.used, |card| card.used_by(*id)));
             }
-            if may_hold {
-                stay.last_held = now;
+            if may_hold || !stay.tenancy.attached.is_empty() {
+                stay.last_held = now.tick;
             } else if stay.tenancy.lingering && began_at >= stay.last_held + stay.tenancy.lease.ticket.request.linger {
                 spent.push((*id, stay.parting_reason()));
             }
@@ -208,6 +243,7 @@ impl<J: Journal> Core<J> {
                 self.journal.save(&stay.tenancy).ok();
             }
         }
-        spent.into_iter().for_each(|(id, reason)| self.close(id, reason, now));
+        started.into_iter().for_each(|id| self.publish(id));
+        spent.into_iter().for_each(|(id, reason)| self.close(id, reason, now.tick));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulease_core::{LeaseId, Now, READING_MAX_AGE, Reading, Tick};
+use gpulease_core::{DeviceUuid, LeaseId, Now, READING_MAX_AGE, Reading, Tick};
 
 use super::{Action, Core, Journal, Link, Observation, Phase};
 
@@ -19,6 +19,12 @@ const COUNT_PATIENCE: Duration = Duration::from_millis(200);
 pub(super) struct Fresh {
     number: u64,
     since: Tick,
+}
+
+impl Fresh {
+    pub fn is_overdue(self, now: Tick) -> bool {
+        now.since(self.since) >= PATIENCE
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,7 +56,7 @@ impl Readings {
 
     /// Whether the reading has come, or has been waited for long enough.
     pub fn settled(&self, fresh: Fresh, now: Tick) -> bool {
-        self.has(fresh) || now.since(fresh.since) >= PATIENCE || self.busy_for(now) >= PATIENCE
+        self.has(fresh) || fresh.is_overdue(now) || self.busy_for(now) >= PATIENCE
     }
 
     pub fn is_hung(&self, now: Tick) -> bool {
@@ -69,6 +75,10 @@ impl Readings {
         self.latest.as_ref().map(|(reading, began_at)| Reading { age: now.since(*began_at), ..reading.clone() })
     }
 
+    pub fn cards(&self) -> Vec<DeviceUuid> {
+        self.latest.iter().flat_map(|(reading, _)| &reading.devices).map(|card| card.device.uuid.clone()).collect()
+    }
+
     pub fn hurry(&mut self, now: Tick) {
         self.hurry_until = now + HURRIED.1;
     }
@@ -81,9 +91,9 @@ impl<J: Journal> Core<J> {
     }
 
     /// Takes the reading that has come, once the guards' counts have.
-    pub(super) fn conclude_reading(&mut self, now: Tick) {
+    pub(super) fn conclude_reading(&mut self, now: Now) {
         let Some((_, awaited, until)) = &self.readings.pending else { return };
-        if now < *until && self.awaits_counts(awaited) {
+        if now.tick < *until && self.awaits_counts(awaited) {
             return;
         }
         let Some((mut observation, awaited, _)) = self.readings.pending.take() else { return };
@@ -94,7 +104,7 @@ impl<J: Journal> Core<J> {
             return self.read();
         }
         self.measure(&observation, self.readings.began_at, now);
-        self.watch_budgets(&observation.reading, now);
+        self.watch_budgets(&observation.reading, now.tick);
         let readings = &mut self.readings;
         (readings.finished, readings.unsent, readings.repeated) = (readings.begun, true, false);
         readings.latest = Some((observation.reading, readings.began_at));
@@ -112,9 +122,9 @@ impl<J: Journal> Core<J> {
 
     /// Lets those go on who waited for the coordinator to have a fresh reading.
     pub(super) fn release_the_patient(&mut self, now: Tick) {
-        let caught_up = self.link == Link::Welcomed && self.stays.values().all(|stay| !stay.unverified);
+        let caught_up = self.link != Link::Greeted && self.stays.values().all(|stay| !stay.unverified);
         let readings = &self.readings;
-        let done = |fresh: &Fresh| readings.settled(*fresh, now) && (caught_up || now.since(fresh.since) >= PATIENCE);
+        let done = |fresh: &Fresh| readings.settled(*fresh, now) && (caught_up || fresh.is_overdue(now));
 
         let unsent = self.stays.iter().filter(|(_, stay)| matches!(&stay.phase, Phase::Unsent(fresh) if done(fresh)));
         let mut ready: Vec<_> = unsent.map(|(id, stay)| (stay.tenancy.arrived, *id)).collect();
@@ -123,7 +133,7 @@ impl<J: Journal> Core<J> {
         ready.sort();
         for (_, id) in ready {
             self.stays.entry(id).and_modify(|stay| stay.phase = Phase::Queued);
-            self.publish(id);
+            self.submit(id);
         }
     }
 

@@ -46,7 +46,7 @@ impl<J: Journal> Core<J> {
     }
 
     pub(super) fn deny_growth(&mut self, id: LeaseId) {
-        self.actions.push(Action::Tell(id, ToWrapper::NoGrowth));
+        self.stays.get(&id).into_iter().for_each(|stay| stay.tell_keepers(ToWrapper::NoGrowth, &mut self.actions));
     }
 
     /// Takes each resize as far as it can go, and says when to look again.
@@ -56,9 +56,13 @@ impl<J: Journal> Core<J> {
         for id in busy.map(|(id, _)| *id).collect::<Vec<_>>() {
             let stay = self.stays.get_mut(&id).expect("it was just listed");
             let growth = stay.growth.take_if(|(_, fresh)| self.readings.settled(*fresh, now));
+            // Whether a guarded process is left decides whether a lease with no wrapper may be resized.
+            let counted = stay.keepers().next().is_some()
+                || !(self.census_running || stay.next_census.is_some_and(|at| at <= now));
             match stay.resizing.take() {
                 Some(Resizing::Checking(resize, fresh))
-                    if self.readings.settled(fresh, now) || self.link == Link::Down =>
+                    if (self.readings.settled(fresh, now) && (counted || fresh.is_overdue(now)))
+                        || self.link == Link::Down =>
                 {
                     let on_demand = resize.memory.is_none();
                     if let Err(denial) = self.begin_resize(id, resize, self.readings.has(fresh), now) {
@@ -105,9 +109,9 @@ impl<J: Journal> Core<J> {
                 return Err(in_use(seat.index, card.used_by(id)));
             }
         }
-        let (mut tenancy, connected) = (stay.tenancy.clone(), stay.connected && stay.outcome.is_none());
+        let (mut tenancy, connected) = (stay.tenancy.clone(), stay.keepers().next().is_some());
         let lease = &mut tenancy.lease;
-        if !connected && lease.unguarded.is_none() && lease.started_at.is_some() {
+        if !connected && lease.unguarded.is_none() && stay.tenancy.job().next().is_some() {
             let cause = format!(
                 "the `gpulease acquire` of lease {id} has gone, and only it can change what the guard enforces"
             );
@@ -126,7 +130,7 @@ impl<J: Journal> Core<J> {
         if connected {
             stay.revision += 1;
             let budget = Budget { revision: stay.revision, budgets: resize.budgets.clone(), memory: resize.memory };
-            self.actions.push(Action::Tell(id, ToWrapper::Budget(budget)));
+            stay.tell_keepers(ToWrapper::Budget(budget), &mut self.actions);
             stay.resizing = Some(Resizing::Told(resize, Some(now + WRAPPER_PATIENCE)));
         }
         self.publish(id);

@@ -40,7 +40,7 @@ impl Host {
         let device =
             Device { uuid, index: 0, cuda_index: Some(0), model: "".into(), total: Mib::gib(24), reserved: Mib(0) };
         let mut host = Host {
-            core: Core::new("a".parse().unwrap(), None, None, Disk(disk_full.clone())),
+            core: Core::new("a".parse().unwrap(), 1, None, None, Disk(disk_full.clone())),
             now: Now::default() + Duration::from_secs(100),
             disk_full,
             card: DeviceReading::idle(device),
@@ -81,8 +81,14 @@ impl Host {
 
     fn open(&mut self, n: u32, uid: u32) -> Result<LeaseId, Taken> {
         let lease = LeaseId::from_random(n.into());
-        let open =
-            Open { lease, request: Request::new(Memory::Mib(Mib::gib(20))), start: 1, impatient: false, running: None };
+        let open = Open {
+            lease,
+            request: Request::new(Memory::Mib(Mib::gib(20))),
+            start: 1,
+            impatient: false,
+            guest: false,
+            running: None,
+        };
         self.core
             .on_open(open, User { name: "u".into(), uid }, ProcessId { pid: n, start: 1 }, self.now)
             .map(|()| lease)

@@ -6,7 +6,7 @@ use gpulease_core::accounting::Account;
 use gpulease_core::hold::{Overuse, ToWrapper};
 use gpulease_core::{DeviceReading, DeviceUuid, EndReason, LeaseId, Mib, Reading, Tick};
 
-use super::{Action, Core, Journal, Stay};
+use super::{Core, Journal, Stay};
 
 /// The driver's rounding, and a pool's last step, can take a well-behaved job this far past its budget.
 pub(super) const SLACK: Mib = Mib(64);
@@ -43,9 +43,9 @@ impl<J: Journal> Core<J> {
             episode.harming_since = overuse.harms.then(|| episode.harming_since.unwrap_or(now));
             let confirmed = episode.harming_since.is_some_and(|since| now.since(since) >= CONFIRM_AFTER);
             let stops = confirmed && self.confined_to.is_none_or(|uid| uid == stay.tenancy.lease.ticket.owner.uid);
-            if stay.connected && (episode.warned.is_none_or(|harms| !harms && confirmed) || stops) {
-                episode.warned = Some(confirmed);
-                self.actions.push(Action::Tell(*id, ToWrapper::Overuse(Overuse { harms: confirmed, ..overuse })));
+            if (episode.warned.is_none_or(|harms| !harms && confirmed) || stops) && stay.keepers().next().is_some() {
+                stay.episode.warned = Some(confirmed);
+                stay.tell_keepers(ToWrapper::Overuse(Overuse { harms: confirmed, ..overuse }), &mut self.actions);
             }
             if stops {
                 stay.tenancy.lease.oom = Some(overuse.into());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpulease_core::hold::{Closed, Finish, Open, Running, ToWrapper};
 use gpulease_core::{EndReason, Lease, LeaseId, LeaseState, Now, ProcessId, Tenancy, Tick, Ticket, User, WallTime};
 
-use super::{Action, Core, Counting, Journal, Phase, Stay, Stop};
+use super::{Action, Core, Journal, Phase, Stay};
 
 const CLAIM_WITHIN: Duration = Duration::from_secs(3);
 
@@ -18,20 +18,20 @@ impl<J: Journal> Core<J> {
     pub fn on_open(&mut self, open: Open, owner: User, wrapper: ProcessId, now: Now) -> Result<(), Taken> {
         let (id, memory) = (open.lease, open.request.memory);
         let stay = self.stays.entry(id).or_insert_with(|| {
-            let ticket = Ticket {
-                id,
-                owner: owner.clone(),
-                node: self.node.clone(),
-                request: open.request,
-                created_at: now.wall,
-            };
+            let ticket = Ticket::local(id, owner.clone(), self.node.clone(), open.request, now.wall);
             Stay::new(Tenancy::new(Lease::waiting(ticket), Some(wrapper), now.tick), Phase::Queued, now.tick)
         });
-        if stay.tenancy.lease.ticket.owner.uid != owner.uid || stay.tenancy.wrapper.is_some_and(|own| own != wrapper) {
+        if stay.is_reserved()
+            || stay.tenancy.lease.ticket.owner.uid != owner.uid
+            || stay.tenancy.wrapper.is_some_and(|own| own != wrapper)
+        {
             return Err(Taken);
         }
         (stay.tenancy.wrapper, stay.connected, stay.unverified, stay.next_census) = (Some(wrapper), true, false, None);
-        (stay.counting, stay.revision) = (Counting::default(), 0);
+        stay.counting.forget_wrapper();
+        if stay.guests.is_empty() {
+            stay.revision = 0;
+        }
         if open.running.is_some() {
             stay.tenancy.lease.ticket.request.memory = memory;
         }
@@ -48,7 +48,7 @@ impl<J: Journal> Core<J> {
                 stay.phase = if open.impatient { Phase::Unsent(self.readings.fresh(now.tick)) } else { Phase::Queued };
                 self.save(id);
                 if !open.impatient {
-                    self.publish(id);
+                    self.submit(id);
                 }
             }
         }
@@ -65,7 +65,7 @@ impl<J: Journal> Core<J> {
             let started_at = Some(WallTime(now.wall.0.saturating_sub(running.elapsed.as_millis() as u64)));
             let state = tenancy.lease.state.max(LeaseState::Running);
             tenancy.lease =
-                Lease { state, seats: running.seats, started_at, ..tenancy.lease.clone() }.moved_to(&self.node);
+                Lease { state, seats: running.seats, started_at, ..tenancy.lease.clone() }.moved(None, &self.node);
             (tenancy.command, tenancy.started) = (Some(running.command), Some(now.tick.before(running.elapsed)));
         }
         stay.phase = Phase::Held;
@@ -126,7 +126,7 @@ impl<J: Journal> Core<J> {
             return;
         };
         stay.tenancy.lease.unguarded = why;
-        if stay.tenancy.command.is_some() {
+        if stay.tenancy.started.is_some() {
             self.save(id);
             self.publish(id);
         }
@@ -139,16 +139,21 @@ impl<J: Journal> Core<J> {
         let (reason, lease) = (finish.reason, &mut stay.tenancy.lease);
         lease.raise_peaks(finish.peaks);
         (lease.exit, lease.oom) = (finish.exit, lease.oom.take().or(finish.oom));
-        if !stay.is_held() || (leftovers.is_none() && stay.tenancy.others.is_empty()) {
+        if !stay.is_held()
+            || (leftovers.is_none()
+                && !stay.shared
+                && stay.tenancy.others.is_empty()
+                && stay.tenancy.attached.is_empty())
+        {
             return self.close(id, reason, now.tick);
         }
-        // The wrapper has stopped its descendants. Whatever else belongs to the lease is owed the same warning.
-        if stay.stop.is_some() {
-            stay.stop = Some(Stop { kill_at: now.tick + stay.tenancy.lease.ticket.request.grace, warned: false });
-        }
+        stay.warn_the_rest(now.tick);
         stay.tenancy.others.extend(leftovers.into_iter().flatten());
         (stay.outcome, stay.next_census, stay.last_held) = (Some(reason), Some(now.tick), now.tick);
         self.publish(id);
+        if matches!(reason, EndReason::TimeLimit | EndReason::Released) && self.stays[&id].shared {
+            self.stop(id, reason, now.tick);
+        }
     }
 
     /// The stream says nothing about the wrapper, which may be alive: [`Self::watched`] now names it.

@@ -6,7 +6,7 @@ use std::fmt;
 
 use crate::text::{count, ordinal};
 use crate::{
-    DeviceSelector, DeviceStatus, Invalid, Memory, Mib, Obstacle, Refusal, Request, Seat, Wait, WallTime,
+    DeviceSelector, DeviceStatus, Invalid, Memory, Mib, NodeName, Obstacle, Refusal, Request, Seat, Wait, WallTime,
     format_duration,
 };
 
@@ -53,17 +53,28 @@ impl fmt::Display for Message {
 
 /// `20 GiB`, `2 whole cards`, `8 GiB on each of 2 GPUs`.
 pub fn wanted(request: &Request) -> String {
-    match (request.memory, request.gpus) {
+    let each = match (request.memory, request.gpus) {
         (memory, 1) => memory.to_string(),
         (Memory::All, gpus) => format!("{gpus} whole cards"),
         (memory, gpus) => format!("{memory} on each of {gpus} GPUs"),
-    }
+    };
+    if request.node_count > 1 { format!("{each} on each of {} hosts", request.node_count) } else { each }
 }
 
 /// `8.0 GiB on GPU 0 and 8.0 GiB on GPU 1`.
 pub fn seats(seats: &[Seat]) -> String {
     let each: Vec<_> = seats.iter().map(|seat| format!("{} on GPU {}", seat.budget, seat.index)).collect();
     each.join(" and ")
+}
+
+/// Like [`seats`], for a lease that may be on other hosts: `8.0 GiB on GPUs 0,1 of a and GPU 3 of b`.
+pub fn placed(seats: &[Seat]) -> String {
+    let on_node = |seats: &[Seat]| {
+        let indices: Vec<String> = seats.iter().map(|seat| seat.index.to_string()).collect();
+        format!("GPU{} {} of {}", if seats.len() > 1 { "s" } else { "" }, indices.join(","), seats[0].node)
+    };
+    let nodes: Vec<String> = seats.chunk_by(|a, b| a.node == b.node).map(on_node).collect();
+    format!("{} on {}", seats.iter().map(|seat| seat.budget).min().unwrap_or_default(), nodes.join(" and "))
 }
 
 /// The card's name without the maker's.
@@ -73,11 +84,16 @@ pub fn short_model(model: &str) -> &str {
 
 /// Explains a wait. `opening` starts the headline, as in `waiting for 8 GiB (2nd in line)`.
 pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Message {
+    let host = wait.node.as_ref().map(|node| format!(" of {node}")).unwrap_or_default();
     let message = match (wait.obstacle, wait.closest.as_slice()) {
         (Obstacle::Stale, _) => {
             return Message::new(format!("{opening}. The GPU driver is not answering, so nothing is granted for now."))
                 .hint("running jobs are not affected; if nvidia-smi hangs too, the host's driver needs attention");
         }
+        (Obstacle::NoCoordinator, _) => {
+            Message::new(format!("{opening}. This host's agent cannot reach the coordinator; its log says why."))
+        }
+        (Obstacle::Down, _) => Message::new(format!("{opening}. The agent{host} is not connected.")),
         (_, []) => Message::new(format!("{opening}. No suitable card is in service.")),
         (Obstacle::Unavailable, cards) => Message::new(format!("{opening}. Too few suitable cards are in service:"))
             .details(cards.iter().map(card_line).collect()),
@@ -87,23 +103,32 @@ pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Mes
                 _ if card.single_process => "which is in exclusive-process mode and in use".to_owned(),
                 _ => format!("with {} available", card.available),
             };
-            Message::new(format!("{opening}. Closest is GPU {}, {state}:", card.device.index))
+            Message::new(format!("{opening}. Closest is GPU {}{host}, {state}:", card.device.index))
                 .details(occupants(card, now))
         }
         (Obstacle::Room, cards) => {
             let lines = cards.iter().flat_map(|card| {
-                let heading = format!("GPU {}, with {} available", card.device.index, card.available);
+                let heading = format!("GPU {}{host}, with {} available", card.device.index, card.available);
                 std::iter::once(heading).chain(occupants(card, now).into_iter().map(|line| format!("  {line}")))
             });
             Message::new(format!("{opening}. Closest are:")).details(lines.collect())
         }
     };
-    Message { hint: wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most())), ..message }
+    let smaller = wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most()));
+    let hints: Vec<String> = smaller
+        .into_iter()
+        .chain(wait.elsewhere.iter().map(|(node, room)| format!("host {node} has {room} available")))
+        .collect();
+    Message { hint: (!hints.is_empty()).then(|| hints.join("; ")), ..message }
 }
 
 /// `waiting for 8 GiB (2nd in line)`.
 pub fn waiting_for(request: &Request, wait: &Wait) -> String {
-    format!("waiting for {} ({} in line)", wanted(request), ordinal(wait.place))
+    format!("waiting for {} ({})", wanted(request), in_line(wait))
+}
+
+pub fn in_line(wait: &Wait) -> String {
+    if wait.place == 0 { "not yet in line".to_owned() } else { format!("{} in line", ordinal(wait.place)) }
 }
 
 /// Who holds what on a card, a line each.
@@ -164,6 +189,9 @@ pub fn refusal(request: &Request, refusal: &Refusal) -> Message {
         Refusal::NoGpu { cause } => no_gpu(cause),
         Refusal::TooFew { matching, cards } => too_few(request, *matching, cards),
         Refusal::TooLarge { cards } => too_large(request, cards),
+        Refusal::TooFewNodes { matching, largest } => {
+            too_few_nodes(request, *matching, largest.as_ref().map(|(node, card)| (node, &**card)))
+        }
         Refusal::Nested { parent, room } => {
             let smaller = room.map(|room| format!(", or ask for --mem {}", room.flag_at_most())).unwrap_or_default();
             Message::new(format!(
@@ -171,7 +199,7 @@ pub fn refusal(request: &Request, refusal: &Refusal) -> Message {
                 wanted(request),
                 within(request)
             ))
-            .hint(format!("run it without `gpulease acquire` to share that lease's budget{smaller}"))
+            .hint(format!("`gpulease exec {parent} -- COMMAND` shares that lease's budget{smaller}"))
         }
     }
 }
@@ -206,6 +234,37 @@ fn too_few(request: &Request, matching: u32, cards: &[DeviceStatus]) -> Message 
         n => format!("try --gpus {n}"),
     };
     Message::new(headline).details(cards.iter().map(card_line).collect()).hint(hint)
+}
+
+fn too_few_nodes(request: &Request, matching: u32, largest: Option<(&NodeName, &DeviceStatus)>) -> Message {
+    let (limit, each) = (within(request), wanted(&Request { node_count: 1, ..request.clone() }));
+    let hosts = match request.nodes.as_slice() {
+        [only] => format!("host {only} has no cards{limit} that"),
+        [] => format!("no host has cards{limit} that"),
+        _ => format!("none of those hosts has cards{limit} that"),
+    };
+    match (matching, largest) {
+        (1.., _) => Message::new(format!(
+            "{} hosts were asked for, but only {matching} could ever hold {each}{limit}.",
+            request.node_count
+        ))
+        .hint(format!("try --nodes {matching}")),
+        (0, Some((node, card))) => {
+            let (index, model, capacity) = (card.device.index, short_model(&card.device.model), card.capacity);
+            let too_large = matches!(request.memory, Memory::Mib(size) if size > capacity);
+            Message::new(format!(
+                "{hosts} can hold {each}; the largest is GPU {index} of {node} ({model}), with {capacity} to lease."
+            ))
+            .hint(if too_large {
+                "--mem all takes a whole card"
+            } else {
+                "--gpus is for each host; --nodes N takes several hosts"
+            })
+        }
+        (0, None) => {
+            Message::new(format!("{hosts} can be leased.")).hint("`gpulease status` lists the hosts and their cards")
+        }
+    }
 }
 
 fn too_large(request: &Request, cards: &[DeviceStatus]) -> Message {

@@ -13,7 +13,14 @@ pub fn verdict(lease: &Lease, oom: &Oom, nodes: &[NodeStatus]) -> Message {
     let card = oom.index.map_or("a card".to_owned(), |index| format!("GPU {index}"));
     let context = if overhead > Mib::ZERO { format!(" ({overhead} of it CUDA context)") } else { String::new() };
     let figures = format!("it held {held}{context} and asked for {asked} more");
+    let most = lease.ticket.request.max_memory.unwrap_or_default();
     let message = Message::new(match oom.cause {
+        Cause::Budget if most >= budget => match held + asked > most {
+            true => format!("the job failed after reaching its own --max-mem of {}: {figures}.", most.exact()),
+            false => format!(
+                "the job failed because its own {budget} budget could not grow, with no room on {card} just then: {figures}."
+            ),
+        },
         Cause::Budget => {
             let budget = if budget.0.is_multiple_of(512) { budget.exact() } else { budget.to_string() };
             format!("the job failed after reaching its own {budget} budget: {figures}.")

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpulease_core::hold::{Grant, ToWrapper};
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{EndReason, Request, Wait, format_duration};
+use gpulease_core::{EndReason, Request, Wait};
 use gpulease_host::child::Gated;
 use gpulease_host::signals::release_signal;
 use tokio::time::Instant;
@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use super::budget::Enforcement;
 use super::keeper::Keeper;
 use super::link::{Event, Link};
-use super::progress::Progress;
+use super::progress::{self, Progress};
 use super::{Wrapper, environment, refused, until};
 use crate::connect::check_simulated;
-use crate::exit::{Failure, NOT_GRANTED};
+use crate::exit::Failure;
 
 /// How long past `--wait` a server that has not answered at all is waited for.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -30,7 +30,7 @@ pub(super) enum Admission {
 /// A child at its gate.
 struct Prepared {
     child: Gated,
-    grant: Grant,
+    grant: Box<Grant>,
     enforcement: Enforcement,
 }
 
@@ -57,7 +57,7 @@ impl Wrapper<'_> {
         progress: &mut Progress,
         granted: &mut Option<Prepared>,
     ) -> Result<Admission, Failure> {
-        let give_up_at = self.args.patience().map(|patience| Instant::now() + patience);
+        let give_up_at = self.patience.map(|patience| Instant::now() + patience);
         loop {
             let answered = progress.wait().is_some() && granted.is_none();
             let deadline = give_up_at.map(|at| if answered { at } else { at + ANSWER_TIMEOUT });
@@ -100,6 +100,7 @@ impl Wrapper<'_> {
                     check_simulated(self.site, grant.simulation.is_some())?;
                     progress.clear();
                     let lease = link.granted(&grant);
+                    self.request = Request { time_limit: self.request.time_limit, ..lease.ticket.request.clone() };
                     let keeper = (!self.args.no_guard).then(|| Keeper::start(&self.site.base, lease, &grant.totals));
                     let mut enforcement = Enforcement::new(keeper, self.voice);
                     let (keeper, uuids) = (enforcement.keeper.as_ref(), self.args.uuids);
@@ -116,7 +117,7 @@ impl Wrapper<'_> {
                 }
                 Event::Message(ToWrapper::Attached) => {
                     if let Some(Prepared { child, grant, enforcement }) = granted.take() {
-                        progress.started(link.id(), &grant);
+                        progress.started(link.id(), &wording::seats(&grant.seats), grant.simulation.is_some());
                         return Ok(Admission::Attached(child, Box::new(enforcement)));
                     }
                 }
@@ -143,13 +144,9 @@ impl Wrapper<'_> {
     }
 
     fn gave_up(&self, wait: Option<&Wait>) -> Failure {
-        let Some(wait) = wait else { return gpulease_client::Error::Lost.into() };
-        let request = Request { memory: wait.memory, ..self.request.clone() };
-        let wanted = wording::wanted(&request);
-        let opening = match self.args.patience().filter(|patience| !patience.is_zero()) {
-            Some(patience) => format!("no room for {wanted} within {}", format_duration(patience)),
-            None => format!("no room for {wanted} now"),
-        };
-        Failure::new(NOT_GRANTED, wording::wait(&opening, &request, wait, gpulease_host::now().wall))
+        match wait {
+            Some(wait) => progress::gave_up(&self.request, self.patience, wait),
+            None => gpulease_client::Error::Lost.into(),
+        }
     }
 }

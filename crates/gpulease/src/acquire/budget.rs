@@ -124,7 +124,7 @@ impl Enforcement {
     }
 
     /// What the job was stopped for, or the refusal that it failed of.
-    pub fn oom(&self, lease: &Lease, overran: bool) -> Option<Oom> {
-        if overran { self.overuse.map(Oom::from) } else { self.keeper.as_ref()?.oom(&lease.seats) }
+    pub fn oom(&self, lease: &Lease, overran: bool, killed: bool) -> Option<Oom> {
+        if overran { self.overuse.map(Oom::from) } else { self.keeper.as_ref()?.oom(&lease.seats, killed) }
     }
 }

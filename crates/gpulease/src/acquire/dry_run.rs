@@ -1,9 +1,10 @@
-//! `acquire --dry-run`. It exits as the real thing would if it gave up at once, and otherwise with 0.
+//! `--dry-run`. It exits as the real thing would if it gave up at once, and otherwise with 0.
 
 use std::time::Duration;
 
+use gpulease_client::Client;
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{Outlook, Request, text};
+use gpulease_core::{NodeName, Outlook, Request, text};
 
 use crate::cli::AcquireArgs;
 use crate::connect;
@@ -11,9 +12,18 @@ use crate::exit::{Exit, Failure, NEVER_FITS, NOT_GRANTED};
 use crate::output::Voice;
 use crate::site::Site;
 
-pub async fn run(args: &AcquireArgs, request: Request, site: &Site) -> Result<Exit, Failure> {
-    let voice = Voice { quiet: args.quiet };
-    let message = match foresee(args, request, site, voice).await {
+pub async fn run(
+    args: &AcquireArgs,
+    patience: Option<Duration>,
+    request: Request,
+    site: &Site,
+) -> Result<Exit, Failure> {
+    let voice = Voice { quiet: args.job.quiet };
+    let foreseen = async {
+        let (client, host) = connect::describe(site, voice).await?;
+        foresee(&client, Some(&host.node), request, patience, host.simulation.is_some()).await
+    };
+    let message = match foreseen.await {
         Err(failure) if args.or_cpu && (failure.no_gpu || [NOT_GRANTED, NEVER_FITS].contains(&failure.code)) => {
             Message::new(format!("would run with no GPU: {}", failure.message.headline))
                 .details(failure.message.details)
@@ -24,18 +34,27 @@ pub async fn run(args: &AcquireArgs, request: Request, site: &Site) -> Result<Ex
     Ok(Exit::OK)
 }
 
-async fn foresee(args: &AcquireArgs, mut request: Request, site: &Site, voice: Voice) -> Result<Message, Failure> {
-    let (client, host) = connect::describe(site, voice).await?;
-    let outlook = client.foresee(&host.node, request.clone()).await?;
+/// With no `home`, the request is one to the coordinator.
+pub async fn foresee(
+    client: &Client,
+    home: Option<&NodeName>,
+    mut request: Request,
+    patience: Option<Duration>,
+    simulated: bool,
+) -> Result<Message, Failure> {
+    let outlook = client.foresee(home, request.clone()).await?;
     if let Outlook::Waits(wait) = &outlook {
         request.memory = wait.memory;
     }
     let (wanted, now) = (wording::wanted(&request), gpulease_host::now().wall);
-    let label = if host.simulation.is_some() { " (simulated)" } else { "" };
+    let label = if simulated { " (simulated)" } else { "" };
     match outlook {
-        Outlook::Starts(seats) => Ok(Message::new(format!("would start now with {}{label}", wording::seats(&seats)))),
+        Outlook::Starts(seats) => {
+            let seats = if home.is_some() { wording::seats(&seats) } else { wording::placed(&seats) };
+            Ok(Message::new(format!("would start now with {seats}{label}")))
+        }
         Outlook::Never(refusal) => Err(super::refused(&request, &refusal)),
-        Outlook::Waits(wait) if args.patience() == Some(Duration::ZERO) => Err(Failure::new(
+        Outlook::Waits(wait) if patience == Some(Duration::ZERO) => Err(Failure::new(
             NOT_GRANTED,
             wording::wait(&format!("no room for {wanted} now{label}"), &request, &wait, now),
         )),

@@ -11,7 +11,7 @@ use gpulease_host::process::LEASE_VARIABLE;
 use super::keeper::Keeper;
 use crate::exit::Failure;
 use crate::simulate;
-use crate::site::Site;
+use crate::site::{Site, TOKEN_VARIABLE};
 
 type Variables = Vec<(OsString, OsString)>;
 
@@ -21,6 +21,10 @@ impl Environment {
     /// A `gpulease` command inside the job reaches the same server.
     fn new(site: &Site, inherited: &Inherited, simulation: Option<&Simulation>) -> Result<Environment, Failure> {
         let mut environment = Environment(inherited.environment.clone());
+        // A job never gets a token.
+        [TOKEN_VARIABLE, "GPULEASE_TOKEN_FILE", "GPULEASE_COORDINATOR"]
+            .iter()
+            .for_each(|name| _ = environment.remove(name));
         site.variables().into_iter().for_each(|(name, value)| environment.set(name, value));
         if let Some(simulation) = simulation {
             let stand_ins = simulate::install(&site.base, simulation)?;
@@ -47,7 +51,11 @@ impl Environment {
             self.set("LD_PRELOAD", list);
         }
         self.remove(&variable);
-        keeper.into_iter().for_each(|keeper| self.set(&variable, keeper.path()));
+        if let Some(keeper) = keeper {
+            self.set(&variable, keeper.path());
+            // AddressSanitizer refuses to start behind any preloaded library unless it is told that this is meant.
+            self.prepend("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
+        }
     }
 
     fn prepend(&mut self, name: &str, first: &OsStr) {

@@ -14,10 +14,12 @@ use tokio::net::unix::pipe;
 
 /// Growth comes with this much to spare, and that much is kept when the rest is handed back.
 const SPARE: Mib = Mib(256);
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const HAND_BACK_AFTER: Duration = Duration::from_secs(10);
 
-/// A job that lives this long after a refusal has got over it. It leaves time to write a core dump.
-const RECOVERED_AFTER: Duration = Duration::from_secs(120);
+/// A job that lives this long after a refusal has got over it. Launchers take a while to stop their other workers.
+const RECOVERED_AFTER: Duration = Duration::from_secs(30);
+const CORE_DUMP: Duration = Duration::from_secs(90);
 
 pub struct Keeper {
     file: CounterFile,
@@ -29,6 +31,8 @@ pub struct Keeper {
     busiest: Vec<u64>,
     watched_since: Tick,
     growing: bool,
+    began: Tick,
+    denied_at: Tick,
     /// The first reading after the refusal of this number.
     blame: (u64, Vec<Measure>),
 }
@@ -69,6 +73,8 @@ impl Keeper {
             preload,
             bases,
             watched_since,
+            began: watched_since,
+            denied_at: Tick::default(),
             growing: false,
             blame: (0, Vec::new()),
         })
@@ -130,6 +136,8 @@ impl Keeper {
         let count = self.count(true, true);
         if granted {
             self.answer(self.counters().header.asked.load(SeqCst), false);
+        } else {
+            self.denied_at = self.watched_since;
         }
         count
     }
@@ -178,7 +186,11 @@ impl Keeper {
     /// Returns the answers for the agent.
     pub fn on_measured(&mut self, measured: Measured) -> Vec<FromWrapper> {
         let header = self.counters().header;
-        if measured.window != header.window.load(SeqCst) {
+        let Some(window) = measured.window else {
+            self.note_blame(measured.seats);
+            return Vec::new();
+        };
+        if window != header.window.load(SeqCst) {
             return vec![self.count(false, false)];
         }
         self.counters().sweep(None);
@@ -194,14 +206,27 @@ impl Keeper {
         for (seat, measure) in measured.seats.iter().enumerate().take(self.bases.len()) {
             measure.used.into_iter().for_each(|used| self.correct_overhead(seat, used.bytes()));
         }
-        let refusals = header.refusals.load(SeqCst);
-        if self.blame.1.is_empty() || (refusals != self.blame.0 && asked == header.asked.load(SeqCst)) {
-            self.blame = (refusals, measured.seats);
+        if asked == header.asked.load(SeqCst) || self.blame.1.is_empty() {
+            self.note_blame(measured.seats);
         }
         if !self.growing {
             self.answer(asked, false);
         }
-        vec![self.count(false, true)]
+        // Overhead rises with no allocation, as when kernels are loaded, and a lease that may grow grows for that too.
+        let may_ask = gpulease_host::now().tick.since(self.denied_at) >= ASK_AGAIN_AFTER;
+        let outgrown = self.counters().seats.iter().enumerate().filter(|(seat, own)| {
+            let (total, limit) = (self.counters().total(*seat), own.limit.load(SeqCst));
+            total > limit && total <= own.ceiling.load(SeqCst) && may_ask && own.wanted.fetch_max(total, SeqCst) < total
+        });
+        let grow = outgrown.count() > 0;
+        [Some(self.count(false, true)), grow.then(|| self.question()).flatten()].into_iter().flatten().collect()
+    }
+
+    fn note_blame(&mut self, measures: Vec<Measure>) {
+        let refusals = self.counters().header.refusals.load(SeqCst);
+        if self.blame.1.is_empty() || refusals != self.blame.0 {
+            self.blame = (refusals, measures);
+        }
     }
 
     /// Overhead is what NVML shows beyond the allocations. Those changed during the reading, so it is known only
@@ -252,11 +277,9 @@ impl Keeper {
     }
 
     /// The refusal that a job which has just failed had not got over.
-    pub fn oom(&self, seats: &[Seat]) -> Option<Oom> {
-        let refusal = self
-            .counters()
-            .standing_refusal()
-            .filter(|it| gpulease_host::now().tick.since(Tick(it.at)) < RECOVERED_AFTER)?;
+    pub fn oom(&self, seats: &[Seat], killed: bool) -> Option<Oom> {
+        let since = gpulease_host::now().tick.before(RECOVERED_AFTER + CORE_DUMP * killed.into()).max(self.began);
+        let refusal = self.counters().standing_refusal().filter(|it| Tick(it.at) >= since)?;
         let [budget, held, overhead, asked] =
             [refusal.limit, refusal.held, refusal.overhead, refusal.asked].map(Mib::from_bytes_up);
         let measure = refusal.seat.and_then(|seat| self.blame.1.get(seat)).cloned().unwrap_or_default();

@@ -13,6 +13,7 @@ use gpulease_host::{guard, own_uid, process};
 
 use crate::connect::connect;
 use crate::exit::Failure;
+use crate::notes;
 use crate::output::Voice;
 use crate::site::{Site, unusable};
 
@@ -43,6 +44,8 @@ pub struct Link<'a> {
     site: &'a Site,
     voice: Voice,
     impatient: bool,
+    /// The lease is not this wrapper's own.
+    pub guest: bool,
     tenancy: Tenancy,
     /// The agent has recorded the command.
     attached: bool,
@@ -60,20 +63,27 @@ pub fn new_id() -> LeaseId {
 }
 
 impl<'a> Link<'a> {
-    pub fn new(site: &'a Site, request: Request, impatient: bool, voice: Voice) -> Result<Link<'a>, Failure> {
+    pub fn new(
+        site: &'a Site,
+        request: Request,
+        joined: Option<LeaseId>,
+        impatient: bool,
+        voice: Voice,
+    ) -> Result<Link<'a>, Failure> {
         let now = gpulease_host::now();
         let own = process::inspect(std::process::id())
             .ok_or_else(|| Failure::failed("gpulease needs /proc to be mounted"))?;
         // A server that reads the record fills in the user's name and its own node's.
         let owner = User { name: String::new(), uid: own_uid() };
-        let ticket = Ticket { id: new_id(), owner, node: gpulease_host::host_name(), request, created_at: now.wall };
+        let ticket = Ticket::local(joined.unwrap_or_else(new_id), owner, gpulease_host::host_name(), request, now.wall);
         Ok(Link {
             site,
             voice,
             impatient,
             tenancy: Tenancy::new(Lease::waiting(ticket), Some(own.id), now.tick),
             attached: false,
-            records: site.is_shared().then(|| site.own_records()).transpose()?,
+            guest: joined.is_some(),
+            records: (site.is_shared() && joined.is_none()).then(|| site.own_records()).transpose()?,
             state: State::Down,
             heard: (false, false),
             pause: Duration::ZERO,
@@ -99,7 +109,7 @@ impl<'a> Link<'a> {
 
     /// A colleague's server may place a job, but not stop it.
     pub fn is_colleagues(&self) -> bool {
-        matches!(&self.state, State::Up(client, _) if self.site.is_shared() && ![0, own_uid()].contains(&client.server_uid()))
+        matches!(&self.state, State::Up(client, _) if self.site.is_shared() && client.server_uid().is_some_and(|uid| ![0, own_uid()].contains(&uid)))
     }
 
     /// The cards as they are now, if the server says so at once.
@@ -155,8 +165,14 @@ impl<'a> Link<'a> {
             elapsed: gpulease_host::now().tick.since(started),
         });
         let start = wrapper.map_or(0, |wrapper| wrapper.start);
-        let open =
-            Open { lease: self.id(), request: lease.ticket.request.clone(), start, impatient: self.impatient, running };
+        let open = Open {
+            lease: self.id(),
+            request: lease.ticket.request.clone(),
+            start,
+            impatient: self.impatient,
+            guest: self.guest,
+            running,
+        };
         let (site, pause) = (self.site, self.pause.mul_f64(0.5 + fastrand::f64()));
         let voice = Voice { quiet: self.voice.quiet || !pause.is_zero() };
         Box::pin(async move {
@@ -198,7 +214,10 @@ impl<'a> Link<'a> {
     /// The lease as it will be once its command is attached.
     pub fn granted(&mut self, grant: &Grant) -> &Lease {
         let lease = &mut self.tenancy.lease;
-        (lease.seats, lease.ticket.request.memory) = (grant.seats.clone(), grant.memory);
+        (lease.seats, lease.ticket.request.memory) = (grant.seats.clone(), grant.request.memory);
+        if self.guest {
+            lease.ticket.request = grant.request.clone();
+        }
         lease
     }
 
@@ -225,6 +244,12 @@ impl<'a> Link<'a> {
         (self.tenancy.lease.state, self.tenancy.lease.started_at) = (LeaseState::Running, Some(now.wall));
         (self.tenancy.command, self.tenancy.started) = (Some(command), Some(now.tick));
         self.record()?;
+        if self.guest {
+            notes::amend(self.site, self.id(), |note| {
+                note.attached.retain(|guest| process::is_alive(*guest));
+                note.attached.extend(self.tenancy.wrapper);
+            });
+        }
         self.send(FromWrapper::Attach(command));
         Ok(())
     }

@@ -1,13 +1,13 @@
-//! `gpulease acquire`: waits for a lease, runs the command in it, and releases it.
+//! `gpulease acquire`, which waits for a lease, runs the command in it and releases it; and `exec`, which does only the second.
 
 mod admission;
 mod budget;
-mod dry_run;
+pub mod dry_run;
 mod environment;
 mod keeper;
 mod link;
 mod outcome;
-mod progress;
+pub mod progress;
 pub mod request;
 mod supervise;
 
@@ -16,14 +16,14 @@ use std::time::Duration;
 
 use gpulease_core::hold::Finish;
 use gpulease_core::wording::Message;
-use gpulease_core::{EndReason, Invalid, Refusal, Request, wording};
+use gpulease_core::{EndReason, Invalid, LeaseId, Memory, Refusal, Request, wording};
 use gpulease_host::child::Gated;
 use gpulease_host::inherited::Inherited;
 use gpulease_host::signals::{self, Received, SignalSet};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
-use crate::cli::AcquireArgs;
+use crate::cli::{AcquireArgs, ExecArgs, JobArgs};
 use crate::exit::{self, Exit, Failure};
 use crate::output::Voice;
 use crate::site::Site;
@@ -34,7 +34,10 @@ use outcome::{Outcome, ResultFile};
 
 /// One run of `acquire`.
 struct Wrapper<'a> {
-    args: AcquireArgs,
+    args: JobArgs,
+    /// How long to wait for room. `None` is for ever.
+    patience: Option<Duration>,
+    or_cpu: bool,
     request: Request,
     site: &'a Site,
     inherited: &'a Inherited,
@@ -42,11 +45,17 @@ struct Wrapper<'a> {
     signals: Signals,
 }
 
-struct Signals(pipe::Receiver);
+pub struct Signals(pipe::Receiver);
 
 impl Signals {
+    /// From here on, the signals that would end a wait come through [`Self::next`].
+    pub fn take_over(inherited: &Inherited) -> Result<Signals, Failure> {
+        inherited.while_waiting().block_only();
+        let signals = signals::descriptor().and_then(pipe::Receiver::from_owned_fd_unchecked);
+        signals.map(Signals).map_err(|error| Failure::failed(format!("cannot watch for signals: {error}")))
+    }
     /// Safe to cancel.
-    async fn next(&mut self) -> Received {
+    pub async fn next(&mut self) -> Received {
         let mut bytes = [0; Received::BYTES];
         while !matches!(self.0.read(&mut bytes).await, Ok(Received::BYTES)) {}
         Received::from_bytes(&bytes)
@@ -54,43 +63,55 @@ impl Signals {
 }
 
 pub async fn run(args: AcquireArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
-    let request = request::build(&args.request, &args.command)?;
-    if args.dry_run {
-        args.command.first().map(|program| request::check_runnable(program)).transpose()?;
-        return dry_run::run(&args, request, site).await;
+    let request = request::build(&args.request, &args.job.command)?;
+    if args.job.no_guard && request.max_memory.is_some() {
+        return Err(
+            Invalid::new("--max-mem needs the guard, which is what asks for growth", "leave out --no-guard").into()
+        );
     }
-    if args.command.is_empty() {
-        return Err(Invalid::new(
-            "there is no command to run",
-            "put it after --, as in `gpulease acquire --mem 8G -- python train.py`",
-        )
-        .into());
+    let patience = args.waiting.patience().or(args.or_cpu.then_some(Duration::ZERO));
+    if args.waiting.dry_run {
+        args.job.command.first().map(|program| request::check_runnable(program)).transpose()?;
+        return dry_run::run(&args, patience, request, site).await;
     }
-    let result_file = args.result_file.as_deref().map(ResultFile::create).transpose()?;
-    inherited.while_waiting().block_only();
-    let signals = signals::descriptor().and_then(pipe::Receiver::from_owned_fd_unchecked);
-    let signals = Signals(signals.map_err(|error| Failure::failed(format!("cannot watch for signals: {error}")))?);
-    let mut wrapper = Wrapper { voice: Voice { quiet: args.quiet }, args, request, site, inherited, signals };
-    let outcome = wrapper.run().await.unwrap_or_else(Outcome::failed);
-    if let Some(file) = result_file {
-        file.write(&outcome);
-    }
-    Ok(outcome.exit)
+    Wrapper::new(args.job, request, site, inherited)
+        .map(|wrapper| Wrapper { patience, or_cpu: args.or_cpu, ..wrapper })?
+        .wrap(None)
+        .await
 }
 
-impl AcquireArgs {
-    /// How long to wait for room. `None` is for ever.
-    fn patience(&self) -> Option<Duration> {
-        self.wait.or((self.no_wait || self.or_cpu).then_some(Duration::ZERO))
-    }
+pub async fn exec(args: ExecArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
+    // The lease's own request comes with its grant.
+    Wrapper::new(args.job, Request::new(Memory::All), site, inherited)?.wrap(Some(args.id)).await
 }
 
-impl Wrapper<'_> {
-    async fn run(&mut self) -> Result<Outcome, Failure> {
+impl<'a> Wrapper<'a> {
+    fn new(args: JobArgs, request: Request, site: &'a Site, inherited: &'a Inherited) -> Result<Wrapper<'a>, Failure> {
+        if args.command.is_empty() {
+            return Err(Invalid::new(
+                "there is no command to run",
+                "put it after --, as in `gpulease acquire --mem 8G -- python train.py`",
+            )
+            .into());
+        }
+        let (voice, signals) = (Voice { quiet: args.quiet }, Signals::take_over(inherited)?);
+        Ok(Wrapper { args, patience: None, or_cpu: false, request, site, inherited, voice, signals })
+    }
+
+    /// With `joined`, the command runs in that lease and no new one is taken.
+    async fn wrap(mut self, joined: Option<LeaseId>) -> Result<Exit, Failure> {
+        let result_file = self.args.result_file.as_deref().map(ResultFile::create).transpose()?;
+        let outcome = self.run(joined).await.unwrap_or_else(Outcome::failed);
+        if let Some(file) = result_file {
+            file.write(&outcome);
+        }
+        Ok(outcome.exit)
+    }
+
+    async fn run(&mut self, joined: Option<LeaseId>) -> Result<Outcome, Failure> {
         // Nobody should wait an hour for a card to learn of a typing mistake.
         request::check_runnable(&self.args.command[0])?;
-        let impatient = self.args.patience().is_some();
-        let mut link = Link::new(self.site, self.request.clone(), impatient, self.voice)?;
+        let mut link = Link::new(self.site, self.request.clone(), joined, self.patience.is_some(), self.voice)?;
         let admission = self.await_admission(&mut link).await;
         let (reason, outcome) = match admission {
             Ok(Admission::Attached(child, enforcement)) => {
@@ -105,8 +126,7 @@ impl Wrapper<'_> {
                 (EndReason::Released, Outcome::unstarted("released", failure.report()))
             }
             Err(failure)
-                if self.args.or_cpu
-                    && (failure.no_gpu || [exit::NOT_GRANTED, exit::NEVER_FITS].contains(&failure.code)) =>
+                if self.or_cpu && (failure.no_gpu || [exit::NOT_GRANTED, exit::NEVER_FITS].contains(&failure.code)) =>
             {
                 link.finish(Finish::plain(EndReason::Cancelled)).await;
                 self.voice.say(on_cpu(&failure));
@@ -128,7 +148,7 @@ impl Wrapper<'_> {
     }
 }
 
-fn refused(request: &Request, refusal: &Refusal) -> Failure {
+pub fn refused(request: &Request, refusal: &Refusal) -> Failure {
     match refusal {
         Refusal::NoGpu { cause } => Failure::no_gpu(cause),
         _ => Failure::new(exit::NEVER_FITS, wording::refusal(request, refusal)),
@@ -140,7 +160,7 @@ fn on_cpu(failure: &Failure) -> Message {
 }
 
 /// Waits until `deadline`, or for ever.
-async fn until(deadline: Option<tokio::time::Instant>) {
+pub async fn until(deadline: Option<tokio::time::Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,

@@ -4,11 +4,11 @@
 use std::io::{IsTerminal, stderr};
 use std::time::Duration;
 
-use gpulease_core::hold::Grant;
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{LeaseId, Memory, Obstacle, Request, Wait, format_duration, text};
+use gpulease_core::{LeaseId, Memory, Obstacle, Request, Wait, format_duration};
 use tokio::time::Instant;
 
+use crate::exit::{Failure, NOT_GRANTED};
 use crate::output::{self, Voice};
 
 const FIRST_GAP: Duration = Duration::from_secs(5);
@@ -86,7 +86,7 @@ impl Progress {
     }
 
     fn line(&self, wait: &Wait) -> String {
-        let mut parts = vec![format!("gpulease: waiting {}, {} in line", self.waited(), text::ordinal(wait.place))];
+        let mut parts = vec![format!("gpulease: waiting {}, {}", self.waited(), wording::in_line(wait))];
         parts.extend(wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most())));
         match (wait.obstacle, wait.closest.last()) {
             (Obstacle::Room, Some(card)) => {
@@ -99,6 +99,7 @@ impl Progress {
                 parts.push(format!("GPU {}: {}", card.device.index, shares.join(", ")));
             }
             (Obstacle::Stale, _) => parts.push("the driver is not answering".into()),
+            (Obstacle::NoCoordinator, _) => parts.push("the coordinator is away".into()),
             _ => parts.push("cards are out of service".into()),
         }
         parts.join("; ")
@@ -120,13 +121,21 @@ impl Progress {
     }
 
     /// A job that starts at once, on real cards and with the size that it named, needs no announcement.
-    pub fn started(&mut self, lease: LeaseId, grant: &Grant) {
+    pub fn started(&mut self, lease: LeaseId, seats: &str, simulated: bool) {
         let after = self.wait.as_ref().map(|_| format!(" after {}", self.waited()));
-        let label = grant.simulation.as_ref().map(|_| " (simulated)");
+        let label = simulated.then_some(" (simulated)");
         if after.is_some() || label.is_some() || self.request.auto {
-            let (after, label, seats) =
-                (after.unwrap_or_default(), label.unwrap_or_default(), wording::seats(&grant.seats));
+            let (after, label) = (after.unwrap_or_default(), label.unwrap_or_default());
             self.say(Message::new(format!("lease {lease} starts{after} with {seats}{label}")));
         }
     }
+}
+
+pub fn gave_up(request: &Request, patience: Option<Duration>, wait: &Wait) -> Failure {
+    let request = Request { memory: wait.memory, ..request.clone() };
+    let opening = match patience.filter(|patience| !patience.is_zero()) {
+        Some(patience) => format!("no room for {} within {}", wording::wanted(&request), format_duration(patience)),
+        None => format!("no room for {} now", wording::wanted(&request)),
+    };
+    Failure::new(NOT_GRANTED, wording::wait(&opening, &request, wait, gpulease_host::now().wall))
 }

@@ -32,6 +32,8 @@ pub fn build(args: &RequestArgs, command: &[OsString]) -> Result<Request, Invali
         auto: matches!(args.mem, Some(Wanted::Auto)),
         max_memory: args.max_mem,
         gpus: args.gpus,
+        node_count: 1,
+        nodes: Vec::new(),
         gpu_ids: args.gpu_ids.clone(),
         visible: visible.map(|list| DeviceSelector::parse_visible(&list.to_string_lossy())),
         model: args.model.clone(),

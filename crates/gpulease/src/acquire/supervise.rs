@@ -137,7 +137,9 @@ impl Wrapper<'_> {
         let interrupted =
             matches!(finish.exit, Some(Exit::Signal(libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGKILL)));
         let failed = by_itself && finish.exit != Some(Exit::OK) && !interrupted;
-        let oom = (failed || overran).then(|| enforcement.oom(&lease, overran)).flatten();
+        let oom = (failed || overran)
+            .then(|| enforcement.oom(&lease, overran, matches!(finish.exit, Some(Exit::Signal(_)))))
+            .flatten();
         let alone = finish.leftovers.is_empty();
         (finish.oom, finish.peaks) = (oom.clone(), enforcement.keeper.as_ref().map(Keeper::peaks).unwrap_or_default());
         lease.raise_peaks(finish.peaks.clone());
@@ -148,7 +150,7 @@ impl Wrapper<'_> {
             (Some(lease.id()), lease.peak(), oom.as_ref().map(|oom| oom.cause));
         if let Some(oom) = oom {
             output::say(&wording::verdict(&lease, &oom, &link.nodes().await));
-        } else if by_itself && alone && outcome.exit == Exit::OK && lease.unguarded.is_none() {
+        } else if by_itself && alone && !link.guest && outcome.exit == Exit::OK && lease.unguarded.is_none() {
             wording::waste(&lease).into_iter().for_each(|line| self.voice.say(line));
         }
     }
@@ -200,6 +202,7 @@ impl Wrapper<'_> {
             (EndReason::TimeLimit, Some(limit)) => {
                 format!("the job has reached its --time of {}", format_duration(limit))
             }
+            (EndReason::TimeLimit, None) => "the lease has reached its time limit".to_owned(),
             (EndReason::Overrun, _) => "the job is using memory that is promised to others".to_owned(),
             _ => "the lease was released".to_owned(),
         };

@@ -7,10 +7,10 @@ use super::Status;
 
 pub(super) fn status(status: &Status) -> Value {
     let server = json!({
-        "node": status.host.node,
-        "user": status.host.user,
+        "node": status.host.as_ref().map(|host| &host.node),
+        "user": status.host.as_ref().map(|host| &host.user),
         "pid": status.server_pid,
-        "version": status.host.version,
+        "version": status.host.as_ref().map(|host| &host.version),
         "shared": status.shared,
     });
     let nodes: Vec<Value> = status.nodes.iter().map(node).collect();
@@ -101,10 +101,13 @@ pub fn lease(lease: &Lease) -> Value {
         "mem_mib": lease.seats.iter().map(|seat| seat.budget).min().or(asked),
         "max_mem_mib": request.max_memory,
         "gpus": request.gpus,
+        "node_count": request.node_count,
         "devices": devices.collect::<Value>(),
         "created_at": timestamp(lease.ticket.created_at),
         "started_at": lease.started_at.and_then(timestamp),
         "ends_by": lease.ends_by().and_then(timestamp),
+        "expires_at": lease.expires_at.and_then(timestamp),
+        "labels": lease.ticket.terms.as_ref().map(|terms| terms.labels.clone()).unwrap_or_default(),
         "unguarded": lease.unguarded,
         "ended_at": lease.ended_at.and_then(timestamp),
         "end_reason": lease.end_reason.map(EndReason::as_str),
@@ -115,6 +118,6 @@ pub fn lease(lease: &Lease) -> Value {
 }
 
 /// RFC 3339, in UTC.
-fn timestamp(time: WallTime) -> Option<String> {
+pub fn timestamp(time: WallTime) -> Option<String> {
     Some(jiff::Timestamp::from_second((time.0 / 1000) as i64).ok()?.to_string())
 }

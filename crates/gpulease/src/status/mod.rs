@@ -1,18 +1,21 @@
 //! `gpulease status`.
 
+mod fleet;
 pub mod json;
 mod text;
 
 use gpulease_core::hold::HostInfo;
 use gpulease_core::{Lease, NodeStatus, WallTime};
 
-use crate::cli::DataArgs;
+use crate::cli::StatusArgs;
 use crate::exit::{Exit, Failure};
 use crate::output::{self, Voice};
 use crate::{connect, site::Site};
 
 struct Status {
-    host: HostInfo,
+    /// `None` if a coordinator was asked.
+    host: Option<HostInfo>,
+    in_full: bool,
     server_pid: Option<u32>,
     /// The no-set-up mode.
     shared: bool,
@@ -21,16 +24,29 @@ struct Status {
     now: WallTime,
 }
 
-pub async fn run(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
-    let (client, host) = connect::describe(site, Voice { quiet: false }).await?;
-    let (nodes, leases) = tokio::try_join!(client.nodes(), client.leases())?;
+pub async fn run(args: &StatusArgs, site: &Site) -> Result<Exit, Failure> {
+    let (client, host) = connect::reach(site, Voice { quiet: false }).await?;
+    let (mut nodes, mut leases) = tokio::try_join!(client.nodes(), client.leases())?;
+    if let Some(unknown) = args.node.iter().find(|name| nodes.iter().all(|node| node.name != **name)) {
+        return Err(Failure::failed(format!("there is no node {unknown}")).hint("`gpulease status` lists the nodes"));
+    }
+    if !args.node.is_empty() {
+        nodes.retain(|node| args.node.contains(&node.name));
+        leases.retain(|lease| {
+            args.node
+                .iter()
+                .any(|name| lease.is_on(name) || (lease.seats.is_empty() && lease.ticket.request.nodes.contains(name)))
+        });
+    }
+    let (shared, in_full) = (site.is_shared() && host.is_some(), args.all || !args.node.is_empty());
     let status = Status {
         host,
+        in_full,
         server_pid: client.server_pid(),
-        shared: site.is_shared(),
+        shared,
         nodes,
         leases,
         now: gpulease_host::now().wall,
     };
-    output::print(&if args.json { format!("{:#}\n", json::status(&status)) } else { text::status(&status) })
+    output::print(&if args.data.json { format!("{:#}\n", json::status(&status)) } else { text::status(&status) })
 }

@@ -3,12 +3,17 @@
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
-use comfy_table::{CellAlignment, Table, presets};
+use gpulease_core::text::count;
 use gpulease_core::wording::{self, short_model};
 use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, WallTime, format_duration};
 
-use super::Status;
-use crate::output::fit;
+use super::{Status, fleet};
+use crate::output::{fit, table};
+
+/// With more than this, each host gets one line, and the lists are cut.
+const MOST_NODES: usize = 4;
+const MOST_CARDS: usize = 24;
+const MOST_LEASES: usize = 40;
 
 const BAR_CELLS: u64 = 20;
 const LEASED: (char, Style) = ('#', AnsiColor::Cyan.on_default());
@@ -18,32 +23,34 @@ const AVAILABLE: (char, Style) = ('.', Style::new().dimmed());
 pub(super) fn status(status: &Status) -> String {
     let (waiters, holders): (Vec<&Lease>, Vec<&Lease>) =
         status.leases.iter().partition(|lease| lease.state == LeaseState::Waiting);
-    let mut sections: Vec<String> = status.nodes.iter().map(node).collect();
-    sections.push(if holders.is_empty() { "No leases.".to_owned() } else { leases(&holders, status.now) });
-    if !waiters.is_empty() {
-        sections.push(queue(&waiters, status.now));
+    let cards: usize = status.nodes.iter().map(|node| node.devices.len()).sum();
+    let brief = !status.in_full && status.nodes.len() > 1 && (status.nodes.len() > MOST_NODES || cards > MOST_CARDS);
+    let mut sections: Vec<String> =
+        if brief { vec![fleet::overview(&status.nodes)] } else { status.nodes.iter().map(node).collect() };
+    if status.nodes.is_empty() {
+        sections.push("No host has joined. Start `gpulease agent` on one.".to_owned());
     }
-    if status.shared {
+    let most = if status.in_full { usize::MAX } else { MOST_LEASES };
+    let cut = |all: &[&Lease], noun: &str, show: &dyn Fn(&[&Lease]) -> String| match all.split_at_checked(most) {
+        Some((shown, rest @ [_, ..])) => {
+            format!("{}\n… and {}; --all lists them", show(shown), count(rest.len(), noun))
+        }
+        _ => show(all),
+    };
+    let named_hosts = status.nodes.len() > 1 || status.host.is_none();
+    sections.push(if holders.is_empty() {
+        "No leases.".to_owned()
+    } else {
+        cut(&holders, "more lease", &|shown| leases(shown, named_hosts, status.now))
+    });
+    if !waiters.is_empty() {
+        sections.push(cut(&waiters, "more waiter", &|shown| queue(shown, named_hosts, status.now)));
+    }
+    if let Some(host) = status.host.as_ref().filter(|_| status.shared) {
         let pid = status.server_pid.map(|pid| format!(" (PID {pid})")).unwrap_or_default();
-        sections.push(format!("This is {}'s server{pid}, shared by everyone on the host.", status.host.user));
+        sections.push(format!("This is {}'s server{pid}, shared by everyone on the host.", host.user));
     }
     sections.join("\n\n") + "\n"
-}
-
-/// The lines of a table with no rules. Columns whose heading starts with `>` are set right.
-fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
-    let mut table = Table::new();
-    table
-        .load_preset(presets::NOTHING)
-        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')))
-        .add_rows(rows);
-    for (column, heading) in table.column_iter_mut().zip(headings) {
-        column.set_padding((0, 2));
-        if heading.starts_with('>') {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.lines().map(|line| line.trim_end().to_owned()).collect()
 }
 
 fn node(node: &NodeStatus) -> String {
@@ -124,9 +131,17 @@ fn span(span: Duration) -> String {
     format_duration(Duration::from_secs(span.as_secs()))
 }
 
-fn leases(leases: &[&Lease], now: WallTime) -> String {
+/// `0,1`, or with hosts `a:0,1 b:3`.
+fn cards_of(lease: &Lease, named_hosts: bool) -> String {
+    let on_node = |seats: &[gpulease_core::Seat]| {
+        let indices = seats.iter().map(|seat| seat.index.to_string()).collect::<Vec<_>>().join(",");
+        if named_hosts { format!("{}:{indices}", seats[0].node) } else { indices }
+    };
+    fit(&lease.seats.chunk_by(|a, b| a.node == b.node).map(on_node).collect::<Vec<_>>().join(" "), 36)
+}
+
+fn leases(leases: &[&Lease], named_hosts: bool, now: WallTime) -> String {
     let row = |lease: &&Lease| {
-        let cards: Vec<String> = lease.seats.iter().map(|seat| seat.index.to_string()).collect();
         let most =
             |size: fn(&gpulease_core::Seat) -> Mib| lease.seats.iter().map(size).max().unwrap_or_default().to_string();
         let age = span(now.since(lease.started_at.unwrap_or(lease.ticket.created_at)));
@@ -135,7 +150,7 @@ fn leases(leases: &[&Lease], now: WallTime) -> String {
             lease.id().to_string(),
             lease.ticket.owner.name.clone(),
             lease.state.as_str().to_owned(),
-            cards.join(","),
+            cards_of(lease, named_hosts),
             most(|seat| seat.budget),
             most(|seat| seat.used),
             age + &limit,
@@ -152,14 +167,21 @@ fn leases(leases: &[&Lease], now: WallTime) -> String {
     lines.join("\n")
 }
 
-fn queue(waiters: &[&Lease], now: WallTime) -> String {
+fn queue(waiters: &[&Lease], named_hosts: bool, now: WallTime) -> String {
     let row = |(lease, place): (&&Lease, u32)| {
         let ticket = &lease.ticket;
+        let hosts = ticket
+            .node
+            .iter()
+            .chain(&ticket.request.nodes)
+            .map(ToString::to_string)
+            .reduce(|list, node| list + "," + &node);
         vec![
             ticket.id.to_string(),
             ticket.owner.name.clone(),
             if lease.suspended { "suspended".to_owned() } else { gpulease_core::text::ordinal(place) },
-            wording::wanted(&ticket.request),
+            wording::wanted(&ticket.request)
+                + &hosts.filter(|_| named_hosts).map(|hosts| format!(" on {}", fit(&hosts, 24))).unwrap_or_default(),
             span(now.since(ticket.created_at)),
             fit(&ticket.request.name, 40),
         ]

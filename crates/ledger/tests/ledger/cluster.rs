@@ -11,6 +11,10 @@ pub fn gib(n: u64) -> Request {
     Request::new(Memory::Mib(Mib::gib(n)))
 }
 
+pub fn caller(uid: u32) -> Caller {
+    Caller::User { user: user(uid), node: "n0".parse().unwrap(), operator: false }
+}
+
 pub fn user(uid: u32) -> User {
     User { name: format!("user{uid}"), uid }
 }
@@ -75,18 +79,18 @@ impl Cluster {
     }
 
     pub fn hello(&mut self, node: usize, leases: Vec<Lease>) {
-        let hello = Hello { node: self.names[node].clone(), simulated: false, leases };
+        let hello = Hello { node: self.names[node].clone(), simulated: false, instance: 1, cards: Vec::new(), leases };
         self.step(|ledger, now, out| ledger.on_hello(hello, now, out)).unwrap();
     }
 
     pub fn disconnect(&mut self, node: usize) {
         let name = self.names[node].clone();
-        self.step(|ledger, _, out| ledger.on_disconnect(&name, out));
+        self.step(|ledger, now, out| ledger.on_disconnect(&name, now, out));
     }
 
     pub fn send(&mut self, node: usize, message: FromAgent) {
         let name = self.names[node].clone();
-        self.step(|ledger, now, out| ledger.on_message(&name, message, now, out));
+        self.step(|ledger, now, out| ledger.on_message(&name, message, now, out)).unwrap();
     }
 
     pub fn report(&mut self, node: usize, report: Report) {
@@ -100,13 +104,13 @@ impl Cluster {
     pub fn submit(&mut self, node: usize, request: Request) -> LeaseId {
         self.submitted += 1;
         let id = LeaseId::from_random(self.submitted);
-        let ticket = Ticket { id, owner: user(1), node: self.names[node].clone(), request, created_at: self.now.wall };
+        let ticket = Ticket::local(id, user(1), self.names[node].clone(), request, self.now.wall);
         self.send(node, FromAgent::Lease(Box::new(Lease::waiting(ticket))));
         id
     }
 
     pub fn node_of(&self, id: LeaseId) -> usize {
-        self.names.iter().position(|name| *name == self.lease(id).ticket.node).unwrap()
+        self.names.iter().position(|name| self.lease(id).is_on(name)).unwrap()
     }
 
     pub fn start(&mut self, id: LeaseId) {
@@ -127,11 +131,11 @@ impl Cluster {
     }
 
     pub fn release(&mut self, id: LeaseId) {
-        self.step(|ledger, now, out| ledger.release(id, &user(1), now, out)).unwrap();
+        self.step(|ledger, now, out| ledger.release(id, &caller(1), now, out)).unwrap();
     }
 
     pub fn restart(&mut self) {
-        self.ledger = Ledger::restore(self.stored.values().cloned());
+        self.ledger = Ledger::restore(self.stored.values().cloned().collect(), Vec::new(), self.now);
         self.ledger.check_invariants();
     }
 

@@ -152,7 +152,7 @@ fn apply(c: &mut Cluster, step: Step) -> Option<()> {
                 c.restart();
             }
             for node in 0..NODES.len() {
-                let own = before.iter().filter(|lease| lease.ticket.node == c.names[node]).cloned();
+                let own = before.iter().filter(|lease| lease.is_on(&c.names[node])).cloned();
                 let admitted = |lease: Lease| match lease.state {
                     LeaseState::Offered => Lease::waiting(lease.ticket),
                     _ => lease,

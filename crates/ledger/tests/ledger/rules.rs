@@ -5,7 +5,7 @@ use gpulease_core::link::{FromAgent, Hello, Report, ToAgent, Vacated};
 use gpulease_core::*;
 use gpulease_ledger::HISTORY_LIMIT;
 
-use crate::cluster::{Cluster, gib, user};
+use crate::cluster::{Cluster, caller, gib};
 
 #[test]
 fn the_tightest_card_is_chosen() {
@@ -88,7 +88,7 @@ fn a_release_holds_the_budget_until_the_agent_frees_it_and_outlives_a_restart() 
     let mut c = Cluster::new(&[&[24]]);
     let (id, next) = (c.run(gib(20)), c.submit(0, gib(20)));
     let agents_view = vec![c.lease(id), c.lease(next)];
-    let refused = c.step(|ledger, now, out| ledger.release(id, &user(2), now, out));
+    let refused = c.step(|ledger, now, out| ledger.release(id, &caller(2), now, out));
     assert_eq!(refused.unwrap_err().reason, Reason::NotOwner);
     c.release(id);
     c.restart();
@@ -142,7 +142,7 @@ fn an_agent_speaks_only_for_its_own_node() {
     let vacated = vec![Vacated::of(&c.lease(id), EndReason::Lost)];
     c.report(1, Report { vacated, ..Report::default() });
     assert_eq!(c.state(id), Running);
-    let twin = Hello { node: c.names[0].clone(), simulated: false, leases: Vec::new() };
+    let twin = Hello { node: c.names[0].clone(), simulated: false, instance: 2, cards: Vec::new(), leases: Vec::new() };
     assert!(c.step(|ledger, now, out| ledger.on_hello(twin, now, out)).is_err());
 }
 
@@ -183,7 +183,7 @@ fn history_is_bounded_in_memory_and_in_the_store() {
 }
 
 fn resize(c: &mut Cluster, id: LeaseId, gib: u64) -> Result<(), Reason> {
-    c.step(|ledger, now, out| ledger.resize(id, Memory::Mib(Mib::gib(gib)), &user(1), now, out))
+    c.step(|ledger, now, out| ledger.resize(id, Memory::Mib(Mib::gib(gib)), &caller(1), now, out))
         .map_err(|denial| denial.reason)
 }
 

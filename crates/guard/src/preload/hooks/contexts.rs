@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::SeqCst;
 use super::{Argument, hooks};
 use crate::counters::raise;
 use crate::preload::books::{Charge, Context, Owner, Place};
-use crate::preload::budget::{Guard, Reserved};
+use crate::preload::budget::Guard;
 use crate::preload::driver::{self, ask};
 use crate::preload::{Code, OUT_OF_MEMORY};
 
@@ -79,25 +79,31 @@ impl Guard {
         if place.is_none() && !ask!(cuDeviceGet(&mut 0 => &mut i32, device => i32)) {
             return real();
         }
-        // The estimate may be too high, so it is not what refuses a context. Having no room at all is.
-        let Charge { seat, bytes, .. } =
-            match self.reserve(place, place.map_or(0, |seat| self.estimate(seat) / 4), true) {
-                Ok(Reserved { charge, .. }) => {
-                    self.refund(charge);
-                    charge
-                }
-                Err(code) => return code,
-            };
-        match real() {
-            0 => {
-                self.enter(context.get(), seat, primary);
-                self.have_measured(true);
-                raise(&self.counters.seats[seat].recent_peak, self.counters.total(seat));
-                0
-            }
-            OUT_OF_MEMORY => self.refuse(place, bytes * 4, true),
-            code => code,
+        // The estimate may be too high, so only a part of it must fit until the context has been measured.
+        let estimate = place.map_or(0, |seat| self.estimate(seat));
+        let charge = match self.reserve(place, estimate / 4, true) {
+            Ok(reserved) => reserved.charge,
+            Err(code) => return code,
+        };
+        let code = real();
+        self.refund(charge);
+        if code != 0 {
+            return if code == OUT_OF_MEMORY { self.refuse(place, estimate, true) } else { code };
         }
+        let (handle, cell, nothing) = (context.get(), self.cell(charge.seat), Charge { bytes: 0, ..charge });
+        self.enter(handle, charge.seat, primary);
+        self.have_measured(true);
+        raise(&self.counters.seats[charge.seat].recent_peak, self.counters.total(charge.seat));
+        let cost = cell.overhead.load(SeqCst) / cell.contexts.load(SeqCst).max(1);
+        if cell.measured.load(SeqCst) == 0 || self.try_reserve(nothing, 0).or_else(|| self.make_room(nothing)).is_some()
+        {
+            return 0;
+        }
+        match primary {
+            Some(_) => self.release(device, true, (!ask!(cuDevicePrimaryCtxRelease_v2(device => i32))).into()),
+            None => self.destroy(handle, (!ask!(cuCtxDestroy_v2(handle => usize))).into()),
+        };
+        self.refuse(place, cost, false)
     }
 
     fn primary(&self, device: i32) -> Option<(usize, bool)> {

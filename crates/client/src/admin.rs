@@ -1,0 +1,55 @@
+//! `ClusterService`.
+
+use gpulease_core::{LeaseId, NodeName, NodeStatus, Role, Token, TokenInfo};
+use gpulease_proto::v1::cluster_service_client::ClusterServiceClient as Service;
+use gpulease_proto::{required, to_role, try_list, v1};
+
+use crate::{Client, Error, answer};
+
+impl Client {
+    pub async fn nodes(&self) -> Result<Vec<NodeStatus>, Error> {
+        let (mut nodes, mut request) = (Vec::new(), v1::ListNodesRequest::default());
+        loop {
+            let page = self.call(|to| async { Service::new(to).list_nodes(request.clone()).await }).await?;
+            nodes.extend(page.nodes);
+            request.page_token = page.next_page_token;
+            if request.page_token.is_empty() {
+                return Ok(try_list(nodes)?);
+            }
+        }
+    }
+
+    /// Returns the leases that the node had.
+    pub async fn remove_node(&self, name: &NodeName) -> Result<Vec<LeaseId>, Error> {
+        let request = v1::RemoveNodeRequest { node: name.to_string() };
+        Ok(try_list(answer(Service::new(self.connection()).remove_node(request)).await?.lease_ids)?)
+    }
+
+    pub async fn create_token(
+        &self,
+        role: Role,
+        name: Option<String>,
+        node: Option<&NodeName>,
+    ) -> Result<(Token, TokenInfo), Error> {
+        let node = node.map(ToString::to_string).unwrap_or_default();
+        let request = v1::CreateTokenRequest { role: to_role(role), name: name.unwrap_or_default(), node };
+        let made = answer(Service::new(self.connection()).create_token(request)).await?;
+        Ok((made.secret.parse()?, required(made.token, "token")?))
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<TokenInfo>, Error> {
+        Ok(try_list(
+            self.call(|to| async { Service::new(to).list_tokens(v1::ListTokensRequest {}).await }).await?.tokens,
+        )?)
+    }
+
+    pub async fn revoke_token(&self, id: &str) -> Result<TokenInfo, Error> {
+        let request = v1::RevokeTokenRequest { token_id: id.to_owned() };
+        Ok(required(answer(Service::new(self.connection()).revoke_token(request)).await?.token, "token")?)
+    }
+
+    /// As PEM.
+    pub async fn ca(&self) -> Result<String, Error> {
+        Ok(self.call(|to| async { Service::new(to).get_ca(v1::GetCaRequest {}).await }).await?.pem)
+    }
+}

@@ -1,0 +1,58 @@
+//! One HTTP/2 connection, to a host's socket or to a coordinator.
+
+use std::io;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
+
+use gpulease_core::Token;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::unix::UCred;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::Error;
+
+/// How often each end of a network connection pings the other, and how long it waits for the answer.
+pub const KEEPALIVE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(6));
+
+/// What the generated clients of [`gpulease_proto`] are made from. It does not reconnect.
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+/// Adds the token, if there is one, to each call.
+#[derive(Clone, Default)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, tonic::Status> {
+        self.0.iter().for_each(|value| _ = request.metadata_mut().insert("authorization", value.clone()));
+        Ok(request)
+    }
+}
+
+/// A connection over a stream that is open already. With a token it is taken to cross a network.
+pub async fn connection_over(
+    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    token: Option<&Token>,
+) -> Result<Connection, Error> {
+    let mut io = Some(TokioIo::new(io));
+    let once =
+        tower::service_fn(move |_| std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected))));
+    let mut endpoint = Endpoint::from_static("http://gpulease");
+    if token.is_some() {
+        endpoint =
+            endpoint.http2_keep_alive_interval(KEEPALIVE.0).keep_alive_timeout(KEEPALIVE.1).keep_alive_while_idle(true);
+    }
+    let bearer = token.and_then(|token| format!("Bearer {}", token.reveal()).parse().ok());
+    Ok(InterceptedService::new(endpoint.connect_with_connector(once).await.map_err(|_| Error::Lost)?, Bearer(bearer)))
+}
+
+pub(crate) async fn to_socket(address: &SocketAddr) -> Result<(Connection, UCred), Error> {
+    let stream = UnixStream::connect_addr(address)?;
+    stream.set_nonblocking(true)?;
+    let stream = tokio::net::UnixStream::from_std(stream)?;
+    let server = stream.peer_cred()?;
+    Ok((connection_over(stream, None).await?, server))
+}

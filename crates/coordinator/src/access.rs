@@ -1,0 +1,205 @@
+//! Who may make which call. It is decided here, before any message is read, and a call that is not listed is refused.
+
+use std::task::{Context, Poll};
+
+use gpulease_core::text::clean;
+use gpulease_core::{Caller, Denial, Invalid, Reason, Role, Token, User};
+use gpulease_proto::{MAX_REQUEST_BYTES, USER_HEADER, denied};
+use tokio::sync::watch;
+use tonic::body::Body;
+use tonic::codegen::{BoxFuture, Service, http};
+use tonic::metadata::MetadataMap;
+use tonic::{Code, Status};
+
+use crate::Coordinator;
+use crate::keyring::Keyring;
+
+#[derive(Clone, Copy)]
+enum Need {
+    Read,
+    /// Which leases is the ledger's to say.
+    Lease,
+    Admin,
+    Agent,
+    /// The host's own service, which checks its callers by uid.
+    Host,
+}
+
+fn need(path: &str) -> Option<Need> {
+    Some(match path.strip_prefix("/gpulease.v1.")?.split_once('/')? {
+        ("LeaseService", "Get" | "List" | "Watch" | "Explain") | ("ClusterService", "ListNodes" | "GetCa") => {
+            Need::Read
+        }
+        ("LeaseService", "Acquire" | "Renew" | "Resize" | "Release") => Need::Lease,
+        ("ClusterService", "RemoveNode" | "CreateToken" | "ListTokens" | "RevokeToken") => Need::Admin,
+        ("AgentService", "Join") => Need::Agent,
+        ("HostService", _) => Need::Host,
+        _ => return None,
+    })
+}
+
+fn check(need: Need, caller: &Caller) -> Result<(), Denial> {
+    let (allowed, who) = match (need, caller.role()) {
+        (Need::Read, role) => (role != Some(Role::Agent), "a viewer's, scheduler's or admin's token"),
+        (Need::Lease, role) => {
+            (matches!(role, None | Some(Role::Scheduler | Role::Admin)), "a scheduler's or admin's token")
+        }
+        (Need::Admin, _) => (caller.is_admin(), "an admin's token, or --state-dir on the coordinator's host"),
+        (Need::Agent, role) => (role == Some(Role::Agent), "an agent's token"),
+        (Need::Host, role) => (role.is_none(), "a host's Unix socket"),
+    };
+    let cause = || match caller {
+        Caller::Token(token) => format!("token {} has the role {}, which may not do that", token.id, token.role),
+        Caller::User { user, .. } => format!("user {} may not do that", user.name),
+    };
+    allowed.then_some(()).ok_or_else(|| Reason::WrongRole.because(cause()).hint(format!("it takes {who}")))
+}
+
+/// What the gate adds to each call that it lets through.
+#[derive(Clone)]
+pub(crate) struct Identity {
+    pub caller: Caller,
+    open: Option<watch::Receiver<()>>,
+}
+
+impl Identity {
+    pub fn of<T>(request: &tonic::Request<T>) -> Result<Identity, Status> {
+        request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("the caller is unknown"))
+    }
+
+    /// Runs `work`, unless the caller's token is revoked first.
+    pub async fn unless_revoked<T>(&self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        let Some(mut open) = self.open.clone() else { return work.await };
+        tokio::select! {
+            biased;
+            _ = open.changed() => Err(denied(bad_token("the token has been revoked"))),
+            result = work => result,
+        }
+    }
+}
+
+fn bad_token(cause: &str) -> Denial {
+    Reason::Unauthenticated.because(cause).hint("`gpulease token create` on the coordinator's host makes one")
+}
+
+/// A layer that says who each caller is, and refuses the calls that are not theirs to make.
+#[derive(Clone)]
+pub struct Gate(Source);
+
+#[derive(Clone)]
+enum Source {
+    Token(Keyring),
+    Fixed(Caller),
+    Socket,
+}
+
+impl Gate {
+    pub(crate) fn by_token(coordinator: &Coordinator) -> Gate {
+        Gate(Source::Token(coordinator.keyring.clone()))
+    }
+
+    /// For a connection that only this caller can have made.
+    pub fn only_for(caller: Caller) -> Gate {
+        Gate(Source::Fixed(caller))
+    }
+
+    /// For a host's socket, where an earlier layer has added the [`Caller`].
+    pub fn by_socket() -> Gate {
+        Gate(Source::Socket)
+    }
+
+    fn identify<B>(&self, request: &http::Request<B>) -> Result<Identity, Denial> {
+        let keyring = match &self.0 {
+            Source::Fixed(caller) => return Ok(Identity { caller: caller.clone(), open: None }),
+            Source::Socket => {
+                return request
+                    .extensions()
+                    .get()
+                    .cloned()
+                    .map(|caller| Identity { caller, open: None })
+                    .ok_or_else(|| bad_token("the caller is unknown"));
+            }
+            Source::Token(keyring) => keyring,
+        };
+        let header = request.headers().get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
+        let (_, text) = header
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .ok_or_else(|| bad_token("the call has no `authorization: Bearer TOKEN`"))?;
+        let token: Token =
+            text.parse().map_err(|invalid: Invalid| Denial { reason: Reason::Unauthenticated, ..invalid.into() })?;
+        let (info, open) =
+            keyring.check(&token).ok_or_else(|| bad_token("the token is unknown here, or has been revoked"))?;
+        let caller = match (info.role, info.node.clone(), forwarded_user(request.headers())) {
+            (Role::Agent, Some(node), Some(user)) => Caller::User { user, node, operator: false },
+            _ => Caller::Token(info),
+        };
+        Ok(Identity { caller, open: Some(open) })
+    }
+
+    fn admit<B>(&self, request: &mut http::Request<B>) -> Result<(), Status> {
+        let path = request.uri().path();
+        // Neither tells anything that the published protocol files do not.
+        if path.starts_with("/grpc.health.") || path.starts_with("/grpc.reflection.") {
+            return Ok(());
+        }
+        let identity = self.identify(request).map_err(denied)?;
+        check(need(path).ok_or_else(|| Status::unimplemented("this version has no such method"))?, &identity.caller)
+            .map_err(denied)?;
+        request.extensions_mut().insert(identity);
+        Ok(())
+    }
+}
+
+fn forwarded_user(headers: &http::HeaderMap) -> Option<User> {
+    headers.get(USER_HEADER)?;
+    let bytes = MetadataMap::from_headers(headers.clone()).get_bin(USER_HEADER)?.to_bytes().ok()?;
+    let (uid, name) = std::str::from_utf8(&bytes).ok()?.split_once(':')?;
+    Some(User { name: clean(name, 64), uid: uid.parse().ok()? })
+}
+
+impl<S> tower::Layer<S> for Gate {
+    type Service = Gated<S>;
+
+    fn layer(&self, inner: S) -> Gated<S> {
+        Gated(self.clone(), inner)
+    }
+}
+
+#[derive(Clone)]
+pub struct Gated<S>(Gate, S);
+
+impl<S, B> Service<http::Request<B>> for Gated<S>
+where
+    S: Service<http::Request<B>, Response = http::Response<Body>, Future: Send + 'static, Error: Send + 'static>,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<S::Response, S::Error>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.1.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: http::Request<B>) -> Self::Future {
+        let call = self.0.admit(&mut request).map(|()| self.1.call(request));
+        Box::pin(async move {
+            match call {
+                Ok(call) => call.await.map(in_own_words),
+                Err(status) => Ok(status.into_http()),
+            }
+        })
+    }
+}
+
+/// tonic has codes of its own for a message that is too large or cannot be decoded.
+fn in_own_words(response: http::Response<Body>) -> http::Response<Body> {
+    match Status::from_header_map(response.headers()) {
+        Some(status) if status.code() == Code::OutOfRange => {
+            denied(Reason::Limit.because(format!("a request may have {MAX_REQUEST_BYTES} bytes at most"))).into_http()
+        }
+        Some(status) if status.code() == Code::Internal && status.message().contains("decode") => {
+            denied(Reason::Invalid.because(status.message())).into_http()
+        }
+        _ => response,
+    }
+}

@@ -1,0 +1,99 @@
+//! `LeaseService.Acquire`.
+
+use std::time::Duration;
+
+use gpulease_core::text::clean;
+use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Now, Reason, Terms, Ticket, User, WallTime};
+use gpulease_proto::{denied, from_duration, required, v1};
+use prost::Message;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+use tonic::Status;
+
+use crate::Coordinator;
+use crate::engine::{Engine, stopped};
+
+/// Even a caller who will not wait is given this long for the agents to admit an offer.
+const ADMISSION: Duration = Duration::from_secs(3);
+
+const MAX_WAIT: Duration = Duration::from_secs(365 * 86_400);
+const MAX_USER_BYTES: usize = 64;
+
+/// A lease as it is, whether it is on offer, and its next change if it has yet to be granted.
+type Sighting = (Lease, bool, Option<oneshot::Receiver<Lease>>);
+
+enum Subject {
+    New(Box<Ticket>),
+    Known(LeaseId),
+}
+
+fn ticket(call: v1::AcquireRequest, caller: &Caller) -> Result<Ticket, Denial> {
+    let digest = crc32fast::hash(&call.encode_to_vec());
+    let v1::AcquireRequest { request, user, labels, ttl, idempotency_key, .. } = call;
+    let terms: Terms = v1::Terms { ttl, caller: caller.principal(), idempotency_key, labels, digest }.try_into()?;
+    if user != clean(&user, MAX_USER_BYTES) {
+        return Err(Reason::Invalid
+            .because("`user` is not a user's name")
+            .hint(format!("it may have {MAX_USER_BYTES} bytes, and no control character")));
+    }
+    let name = match caller {
+        _ if user.is_empty() => caller.as_user().name,
+        Caller::User { user: own, .. } if own.name != user && own.uid != 0 => {
+            return Err(Reason::NotOwner
+                .because(format!("{} may not take a lease for {user}", own.name))
+                .hint("only root and schedulers may"));
+        }
+        _ => user,
+    };
+    let (id, owner) = (LeaseId::from_random(fastrand::u64(..)), User { name, uid: User::NO_UID });
+    Ok(Ticket {
+        id,
+        owner,
+        node: None,
+        request: required(request, "request")?,
+        created_at: WallTime::default(),
+        terms: Some(terms),
+    })
+}
+
+impl Engine {
+    /// Takes the lease, or finds it again. Either starts its TTL afresh.
+    fn sight(&mut self, subject: Subject, caller: &Caller, patient: bool, now: Now) -> Result<Sighting, Denial> {
+        let id = match subject {
+            Subject::New(ticket) => {
+                self.ledger.acquire(Ticket { created_at: now.wall, ..*ticket }, now, &mut self.effects)?
+            }
+            Subject::Known(id) => self.ledger.renew(id, None, caller, now, &mut self.effects).map_or(id, |_| id),
+        };
+        let lease = self.ledger.find(id)?;
+        let offered = lease.state == LeaseState::Offered;
+        let next = (offered || (patient && lease.state == LeaseState::Waiting)).then(|| {
+            let ((caller, next), callers) = (oneshot::channel(), self.awaited.entry(id).or_default());
+            callers.retain(|caller| !caller.is_closed());
+            callers.push(caller);
+            next
+        });
+        Ok((self.ledger.published(lease, now), offered, next))
+    }
+}
+
+impl Coordinator {
+    pub(crate) async fn take_lease(&self, mut call: v1::AcquireRequest, caller: &Caller) -> Result<Lease, Status> {
+        let wait = from_duration(call.wait.take()).map_err(denied)?.unwrap_or_default().min(MAX_WAIT);
+        let (began, first) = (Instant::now(), ticket(call, caller).map_err(denied)?);
+        let renew_every = first.terms.as_ref().map_or(ADMISSION, |terms| terms.ttl / 2);
+        let mut subject = Subject::New(Box::new(first));
+        loop {
+            let (caller, patient) = (caller.clone(), began.elapsed() < wait);
+            let (lease, offered, next) =
+                self.ask(move |engine, now| engine.sight(subject, &caller, patient, now)).await?;
+            let give_up_at = began + if offered { wait.max(ADMISSION) } else { wait };
+            let Some(next) = next.filter(|_| Instant::now() < give_up_at) else { return Ok(lease) };
+            match timeout_at(give_up_at.min(Instant::now() + renew_every), next).await {
+                Ok(Ok(lease)) if lease.state != LeaseState::Waiting => return Ok(lease),
+                Ok(Err(_)) => return Err(stopped()),
+                _ => subject = Subject::Known(lease.id()),
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! `LeaseService`.
+
+use gpulease_core::{Caller, Denial, LeaseId, NodeName, Now, Reason, Terms};
+use gpulease_ledger::Ledger;
+use gpulease_proto::v1::explain_request::Subject;
+use gpulease_proto::v1::lease_service_server::LeaseService;
+use gpulease_proto::{denied, from_duration, optional_name, required, to_timestamp, v1};
+use tokio::sync::oneshot;
+use tonic::{Request, Response, Status};
+
+use crate::Coordinator;
+use crate::access::Identity;
+use crate::engine::stopped;
+use crate::paging::{MAX_LEASES_PER_PAGE, matches, page, page_start};
+
+const MAX_RENEWALS: usize = 10_000;
+
+pub(crate) type Reply<T> = Result<Response<T>, Status>;
+
+fn find(ledger: &Ledger, id: LeaseId, now: Now) -> Result<Option<v1::Lease>, Denial> {
+    ledger.find(id).map(|lease| Some(ledger.published(lease, now).into()))
+}
+
+#[tonic::async_trait]
+impl LeaseService for Coordinator {
+    type WatchStream = crate::watch::Changes;
+
+    async fn acquire(&self, request: Request<v1::AcquireRequest>) -> Reply<v1::AcquireResponse> {
+        let identity = Identity::of(&request)?;
+        let lease = identity.unless_revoked(self.take_lease(request.into_inner(), &identity.caller)).await?;
+        Ok(Response::new(v1::AcquireResponse { lease: Some(lease.into()) }))
+    }
+
+    async fn renew(&self, request: Request<v1::RenewRequest>) -> Reply<v1::RenewResponse> {
+        let (caller, v1::RenewRequest { lease_ids, ttl }) = (Identity::of(&request)?.caller, request.into_inner());
+        let ttl = from_duration(ttl).and_then(|ttl| ttl.map(Terms::check_ttl).transpose()).map_err(denied)?;
+        if lease_ids.len() > MAX_RENEWALS {
+            return Err(denied(Reason::Limit.because(format!("one call may renew {MAX_RENEWALS} leases at most"))));
+        }
+        let ids: Vec<LeaseId> = gpulease_proto::try_list(lease_ids).map_err(denied)?;
+        self.ask(move |engine, now| {
+            let renew = |id: LeaseId| {
+                let mut result = v1::renew_response::Result { lease_id: id.into(), ..Default::default() };
+                match engine.ledger.renew(id, ttl, &caller, now, &mut engine.effects) {
+                    Ok(late) => {
+                        (result.late, result.expires_at) = (late, engine.ledger.expires_at(id, now).map(to_timestamp))
+                    }
+                    Err(denial) => result.error = Some(denial.into()),
+                }
+                result
+            };
+            Ok(Response::new(v1::RenewResponse { results: ids.into_iter().map(renew).collect() }))
+        })
+        .await
+    }
+
+    async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
+        self.watch_leases(Identity::of(&request)?, request.into_inner().filter.unwrap_or_default())
+            .await
+            .map(Response::new)
+    }
+
+    async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {
+        let id = request.get_ref().lease_id.parse().map_err(denied)?;
+        self.ask(move |engine, now| Ok(Response::new(v1::GetResponse { lease: find(&engine.ledger, id, now)? }))).await
+    }
+
+    async fn list(&self, request: Request<v1::ListRequest>) -> Reply<v1::ListResponse> {
+        let (caller, v1::ListRequest { page_size, page_token, filter }) =
+            (Identity::of(&request)?.caller, request.into_inner());
+        let (after, filter) = (page_start(&page_token)?.unwrap_or(0), filter.unwrap_or_default());
+        self.ask(move |engine, now| {
+            let mut live =
+                engine.ledger.live_leases(after).filter(|(_, lease)| matches(&filter, &caller, lease)).peekable();
+            let (leases, next_page_token) = page(
+                &mut live,
+                page_size,
+                MAX_LEASES_PER_PAGE,
+                |(_, lease)| lease.seats.len(),
+                |(arrival, _)| arrival.to_string(),
+            );
+            let leases = leases.into_iter().map(|(_, lease)| engine.ledger.published(lease, now).into()).collect();
+            Ok(Response::new(v1::ListResponse { leases, next_page_token }))
+        })
+        .await
+    }
+
+    async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
+        let (caller, id) = (Identity::of(&request)?.caller, request.get_ref().lease_id.parse().map_err(denied)?);
+        self.ask(move |engine, now| {
+            engine.ledger.release(id, &caller, now, &mut engine.effects)?;
+            Ok(Response::new(v1::ReleaseResponse { lease: find(&engine.ledger, id, now)? }))
+        })
+        .await
+    }
+
+    async fn resize(&self, request: Request<v1::ResizeRequest>) -> Reply<v1::ResizeResponse> {
+        let (caller, v1::ResizeRequest { lease_id, size }) = (Identity::of(&request)?.caller, request.into_inner());
+        let (id, memory) = (lease_id.parse().map_err(denied)?, required(size, "size").map_err(denied)?);
+        let (answer, answered) = oneshot::channel();
+        self.ask(move |engine, now| {
+            engine.ledger.resize(id, memory, &caller, now, &mut engine.effects)?;
+            engine.resizes.insert(id, answer);
+            Ok(())
+        })
+        .await?;
+        answered.await.map_err(|_| stopped())?.map_err(denied)?;
+        self.ask(move |engine, now| Ok(Response::new(v1::ResizeResponse { lease: find(&engine.ledger, id, now)? })))
+            .await
+    }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
+        let (caller, v1::ExplainRequest { subject, node }) = (Identity::of(&request)?.caller, request.into_inner());
+        let home = optional_name(&node).map_err(denied)?;
+        self.ask(move |engine, now| explain(&engine.ledger, subject, home, &caller, now)).await.map(Response::new)
+    }
+}
+
+fn explain(
+    ledger: &Ledger,
+    subject: Option<Subject>,
+    home: Option<NodeName>,
+    caller: &Caller,
+    now: Now,
+) -> Result<v1::ExplainResponse, Denial> {
+    let lease = match subject {
+        Some(Subject::Request(request)) => {
+            let request: gpulease_core::Request = request.try_into()?;
+            home.iter().chain(&request.nodes).try_for_each(|name| ledger.check_node(name))?;
+            return Ok(ledger.outlook(home.as_ref(), &caller.as_user(), &request, now).into());
+        }
+        Some(Subject::LeaseId(id)) => ledger.find(id.parse()?)?,
+        Some(Subject::Latest(true)) => ledger.latest_of(caller).ok_or_else(|| {
+            Reason::NotFound.because("you have had no lease here").hint("name a lease, as in `gpulease why ID`")
+        })?,
+        _ => {
+            return Err(Reason::Invalid.because("there is nothing to explain").hint("set request, lease_id or latest"));
+        }
+    };
+    let outlook = ledger.wait_of(lease.id(), now).map(|wait| v1::explain_response::Outlook::Waits(wait.into()));
+    Ok(v1::ExplainResponse { outlook, lease: Some(ledger.published(lease, now).into()) })
+}

@@ -1,0 +1,46 @@
+//! Lists that come a page at a time, and which leases a caller wants in them.
+
+use std::iter::Peekable;
+
+use gpulease_core::{Caller, Lease, Reason};
+use gpulease_proto::{denied, v1};
+use tonic::Status;
+
+/// Pages of these sizes stay within gRPC's usual limit of 4 MiB a message.
+pub const MAX_LEASES_PER_PAGE: u32 = 200;
+pub const MAX_NODES_PER_PAGE: u32 = 20;
+
+/// A page of leases also ends once it has this many seats.
+const MAX_SEATS_PER_PAGE: usize = 5000;
+
+/// One page of `items`, and the token of its last item if more follow.
+pub fn page<T>(
+    items: &mut Peekable<impl Iterator<Item = T>>,
+    asked: u32,
+    most: u32,
+    seats: impl Fn(&T) -> usize,
+    token: impl Fn(&T) -> String,
+) -> (Vec<T>, String) {
+    let size = if asked == 0 { most } else { asked.min(most) } as usize;
+    let (mut page, mut weight) = (Vec::new(), 0);
+    while let Some(item) = items.next_if(|_| page.len() < size && weight < MAX_SEATS_PER_PAGE) {
+        weight += seats(&item);
+        page.push(item);
+    }
+    let next = items.peek().and(page.last()).map(token).unwrap_or_default();
+    (page, next)
+}
+
+pub fn page_start<T: std::str::FromStr>(token: &str) -> Result<Option<T>, Status> {
+    let start = (!token.is_empty()).then(|| token.parse());
+    start.transpose().map_err(|_| denied(Reason::Invalid.because("`page_token` is not from an earlier page")))
+}
+
+pub fn matches(filter: &v1::Filter, caller: &Caller, lease: &Lease) -> bool {
+    let has = |(key, value): (&String, &String)| {
+        lease.ticket.terms.as_ref().is_some_and(|terms| terms.labels.get(key) == Some(value))
+    };
+    (!filter.mine || caller.owns(lease))
+        && (filter.user.is_empty() || filter.user == lease.ticket.owner.name)
+        && filter.labels.iter().all(has)
+}

@@ -1,0 +1,69 @@
+//! `gpulease node`, `token` and `ca`.
+
+use gpulease_core::text::count;
+use gpulease_core::wording::Message;
+use gpulease_core::{Token, TokenInfo};
+use serde_json::{Value, json};
+
+use crate::cli::{DataArgs, NodeCommand, TokenCommand};
+use crate::connect;
+use crate::exit::{Exit, Failure};
+use crate::output::{self, table};
+use crate::site::Site;
+use crate::status::json::timestamp;
+
+pub async fn node(command: NodeCommand, site: &Site) -> Result<Exit, Failure> {
+    let client = connect::as_admin(site).await?;
+    match command {
+        NodeCommand::Remove { name } => {
+            let leases = client.remove_node(&name).await?;
+            output::say(&Message::new(format!("removed node {name}, and ended {}", count(leases.len(), "lease"))));
+        }
+    }
+    Ok(Exit::OK)
+}
+
+fn described(token: &TokenInfo) -> Value {
+    json!({ "id": token.id, "name": token.name, "role": token.role, "node": token.node, "created_at": timestamp(token.created_at) })
+}
+
+pub async fn token(command: TokenCommand, site: &Site) -> Result<Exit, Failure> {
+    let client = connect::as_admin(site).await?;
+    match command {
+        TokenCommand::Create { role, node, name, data } => {
+            let (token, info) = client.create_token(role, name, node.as_ref()).await?;
+            let mut made = described(&info);
+            made["token"] = token.reveal().into();
+            output::print(&if data.json { format!("{made:#}\n") } else { token.reveal() + "\n" })
+        }
+        TokenCommand::List(data) => {
+            let tokens = client.tokens().await?;
+            let row = |token: &TokenInfo| {
+                let node = token.node.as_ref().map_or("-".to_owned(), ToString::to_string);
+                vec![
+                    token.id.clone(),
+                    token.role.to_string(),
+                    token.name.clone(),
+                    node,
+                    timestamp(token.created_at).unwrap_or_default(),
+                ]
+            };
+            output::print(&match data.json {
+                true => format!("{:#}\n", json!({ "tokens": tokens.iter().map(described).collect::<Value>() })),
+                false => table(&["ID", "ROLE", "NAME", "NODE", "CREATED"], tokens.iter().map(row)).join("\n") + "\n",
+            })
+        }
+        TokenCommand::Revoke { id } => {
+            let token =
+                client.revoke_token(&id.parse().map_or_else(|_| id.trim().to_owned(), |token: Token| token.id)).await?;
+            output::say(&Message::new(format!("revoked token {} ({})", token.id, token.name)));
+            Ok(Exit::OK)
+        }
+    }
+}
+
+pub async fn ca(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
+    let pem: String =
+        connect::as_admin(site).await?.ca().await?.chars().filter(|c| *c == '\n' || !c.is_control()).collect();
+    output::print(&if args.json { format!("{:#}\n", json!({ "pem": pem })) } else { pem })
+}

@@ -1,0 +1,40 @@
+//! The flags of the commands that administer a cluster.
+
+use clap::Subcommand;
+use gpulease_core::{NodeName, Role};
+
+use super::DataArgs;
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// Forget a host that is down, and free all that it held
+    Remove { name: NodeName },
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make a token, and print it this once
+    Create {
+        /// agent, scheduler, viewer or admin
+        #[arg(long)]
+        role: Role,
+
+        /// The host that an agent's token is for [default: the first to use it]
+        #[arg(long, value_name = "NAME")]
+        node: Option<NodeName>,
+
+        /// Tokens of one name control the same leases
+        #[arg(long)]
+        name: Option<String>,
+
+        #[command(flatten)]
+        data: DataArgs,
+    },
+    /// List the tokens, without their secrets
+    List(DataArgs),
+    /// End a token, and cut its open streams
+    Revoke {
+        /// Its id, as `gpulease token list` gives it, or the token itself
+        id: String,
+    },
+}

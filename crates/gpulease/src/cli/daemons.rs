@@ -1,0 +1,93 @@
+//! The daemons' flags. Each is also a variable, and a key of the config file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use gpulease_core::{NodeName, parse_duration};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct DaemonArgs {
+    /// A TOML file with these flags as keys. A flag beats a variable, which beats the file
+    #[arg(long, env = "GPULEASE_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// How the log on stderr is written [default: text]
+    #[arg(long, env = "GPULEASE_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Args, Default)]
+pub struct CoordinatingArgs {
+    /// Serve gRPC over TLS here [default: 0.0.0.0:7460 for `coordinator`, and no port for `serve`]
+    #[arg(long, env = "GPULEASE_LISTEN", value_name = "ADDR")]
+    pub listen: Option<String>,
+
+    /// More names for the certificate, for stock clients that reach this host by an alias
+    #[arg(long, env = "GPULEASE_TLS_NAMES", value_name = "NAMES", value_delimiter = ',')]
+    pub tls_names: Vec<String>,
+
+    /// The site's own certificate, in place of one from gpulease's CA. It needs --tls-key and --tls-ca
+    #[arg(long, env = "GPULEASE_TLS_CERT", value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// That certificate's key
+    #[arg(long, env = "GPULEASE_TLS_KEY", value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+
+    /// The CA that signed it
+    #[arg(long, env = "GPULEASE_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct HostArgs {
+    /// This host's name in `status` [default: the host name]
+    #[arg(long, env = "GPULEASE_NODE_NAME", value_name = "NAME")]
+    pub node_name: Option<NodeName>,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
+
+    #[command(flatten)]
+    pub host: HostArgs,
+
+    #[command(flatten)]
+    pub coordinating: CoordinatingArgs,
+
+    /// Exit after this long with no lease [default: never, or 10m for a server started on demand]
+    #[arg(long, env = "GPULEASE_IDLE_EXIT", value_name = "D", value_parser = parse_duration)]
+    pub idle_exit: Option<Duration>,
+
+    /// This server was started on demand.
+    #[arg(long, hide = true)]
+    pub background: bool,
+}
+
+#[derive(Args)]
+pub struct CoordinatorArgs {
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
+
+    #[command(flatten)]
+    pub coordinating: CoordinatingArgs,
+}
+
+#[derive(Args)]
+pub struct AgentArgs {
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
+
+    #[command(flatten)]
+    pub host: HostArgs,
+}

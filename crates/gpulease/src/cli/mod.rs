@@ -1,0 +1,129 @@
+//! The commands and their flags.
+
+mod admin;
+mod daemons;
+mod leases;
+
+use std::error::Error as _;
+use std::path::PathBuf;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Args, Parser, Subcommand};
+use gpulease_client::Address;
+use gpulease_core::wording::Message;
+use gpulease_core::{Invalid, SimulatedCards};
+
+use crate::exit::{Failure, USAGE};
+pub use admin::*;
+pub use daemons::*;
+pub use leases::*;
+
+/// Share GPUs without running out of memory.
+#[derive(Parser)]
+#[command(name = "gpulease", version, max_term_width = 100)]
+#[command(after_help = "Start with:\n  gpulease acquire --mem 8G -- python train.py")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub site: SiteArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Wait for GPU memory on this host, run a command in it, and release it
+    #[command(visible_alias = "run", after_help = EXIT_STATUS)]
+    Acquire(Box<AcquireArgs>),
+    /// Take a lease with no command, and print its id
+    Reserve(Box<ReserveArgs>),
+    /// Run a command in a lease that exists; several may share one budget
+    #[command(after_help = EXIT_STATUS)]
+    Exec(ExecArgs),
+    /// Show the cards, who holds what, and who waits
+    Status(StatusArgs),
+    /// End leases, stopping their jobs
+    Release(ReleaseArgs),
+    /// Start reserved leases' TTLs afresh
+    Renew(RenewArgs),
+    /// Say why a lease waits, or how it ended
+    Why(WhyArgs),
+    /// Change a running lease's budget
+    Resize(ResizeArgs),
+    /// Put a process that already runs under a lease
+    Adopt(AdoptArgs),
+    /// Check this host's driver, guard and connection
+    Doctor(DataArgs),
+    /// The job that `doctor` runs.
+    #[command(hide = true)]
+    Probe,
+    /// Run a coordinator and an agent in one process, for one host
+    Serve(ServeArgs),
+    /// Run a cluster's coordinator
+    Coordinator(CoordinatorArgs),
+    /// Run this host's agent, and join a cluster
+    Agent(AgentArgs),
+    /// Maintain hosts
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Make, list and revoke the tokens that let callers in over the network
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Print the certificate that stock gRPC clients must trust
+    Ca(DataArgs),
+}
+
+const EXIT_STATUS: &str = "\
+Exit status: the command's own, or
+    2  bad usage              124  --time ran out     126  the command cannot be run
+   69  it can never fit       125  gpulease failed    127  the command was not found
+   75  not granted in time                            253  stopped for overrunning";
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Which server")]
+pub struct SiteArgs {
+    /// The host's Unix socket. When it is given, no server is started on demand
+    #[arg(long, global = true, env = "GPULEASE_SOCKET", value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// The cluster to join or ask
+    #[arg(long, global = true, env = "GPULEASE_COORDINATOR", value_name = "HOST:PORT", value_delimiter = ',')]
+    pub coordinator: Vec<Address>,
+
+    /// A file with the token for --coordinator. GPULEASE_TOKEN may hold the token itself
+    #[arg(long, global = true, env = "GPULEASE_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
+    /// Where a daemon keeps its state, on a local disk. With it, commands reach the coordinator on this host with no token
+    #[arg(long, global = true, env = "GPULEASE_STATE_DIR", value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
+    /// Use simulated cards, such as 2x24G, which are kept apart from real ones
+    #[arg(long, global = true, env = "GPULEASE_SIMULATE", value_name = "CARDS")]
+    pub simulate: Option<SimulatedCards>,
+    /// Where each user's records and libraries go. All who share a host's cards must agree on it [default: /var/tmp]
+    #[arg(long, global = true, env = "GPULEASE_RUNTIME_DIR", value_name = "DIR")]
+    pub runtime_dir: Option<PathBuf>,
+}
+
+pub fn parse() -> Result<Cli, Failure> {
+    Cli::try_parse().map_err(|error| match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            error.exit()
+        }
+        _ => Failure::new(USAGE, reworded(&error)),
+    })
+}
+
+/// Puts clap's errors in the voice of the others: a cause, then a hint.
+fn reworded(error: &clap::Error) -> Message {
+    if let Some(invalid) = error.source().and_then(|source| source.downcast_ref::<Invalid>()) {
+        let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        let flag = flag.split(' ').next().filter(|flag| flag.starts_with('-')).map(|flag| format!("{flag}: "));
+        return Message::new(flag.unwrap_or_default() + &invalid.cause).hint(&invalid.hint);
+    }
+    let text = error.render().to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let similar = error.get(ContextKind::SuggestedArg).or(error.get(ContextKind::SuggestedSubcommand));
+    let hint =
+        similar.map_or_else(|| "--help lists the commands and flags".to_owned(), |it| format!("did you mean {it}?"));
+    Message::new(cause.split_whitespace().collect::<Vec<_>>().join(" ")).hint(hint)
+}

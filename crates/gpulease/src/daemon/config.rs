@@ -1,0 +1,139 @@
+//! The daemons' config file. One file may serve both daemons, each taking the keys that are its own.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use gpulease_client::Address;
+use gpulease_core::text::{clean, quoted};
+use gpulease_core::{Invalid, NodeName, SimulatedCards};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::cli::{CoordinatingArgs, DaemonArgs, HostArgs, LogFormat, SiteArgs};
+use crate::files::read_text;
+
+/// Parts a cause from its hint on their way through the TOML parser.
+const HINT: &str = "\u{1f}";
+
+/// A value that is written as on the command line.
+pub struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err = Invalid>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?
+            .parse()
+            .map(Parsed)
+            .map_err(|Invalid { cause, hint }| de::Error::custom(format!("{cause}{HINT}{hint}")))
+    }
+}
+
+/// An array, or one string with commas.
+pub struct List<T>(pub Vec<T>);
+
+impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a string, or an array of them")]
+        enum Written {
+            One(String),
+            Many(Vec<String>),
+        }
+        let joined = match Written::deserialize(from)? {
+            Written::One(text) => text,
+            Written::Many(texts) => texts.join(","),
+        };
+        let items = joined.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::parse);
+        items
+            .collect::<Result<_, T::Err>>()
+            .map(List)
+            .map_err(|error| de::Error::custom(error.to_string().replace("\n  hint: ", HINT)))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    socket: Option<PathBuf>,
+    #[serde(alias = "state_dir")]
+    state_dir: Option<PathBuf>,
+    #[serde(alias = "runtime_dir")]
+    runtime_dir: Option<PathBuf>,
+    simulate: Option<Parsed<SimulatedCards>>,
+    coordinator: Option<List<Address>>,
+    #[serde(alias = "token_file")]
+    token_file: Option<PathBuf>,
+    #[serde(alias = "node_name")]
+    node_name: Option<Parsed<NodeName>>,
+    listen: Option<String>,
+    #[serde(alias = "tls_names")]
+    tls_names: Option<List<String>>,
+    #[serde(alias = "tls_cert")]
+    tls_cert: Option<PathBuf>,
+    #[serde(alias = "tls_key")]
+    tls_key: Option<PathBuf>,
+    #[serde(alias = "tls_ca")]
+    tls_ca: Option<PathBuf>,
+    #[serde(alias = "log_format")]
+    log_format: Option<LogFormat>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Config, Invalid> {
+        let text = read_text(path, "--config")?;
+        let mut config: Config = toml::from_str(&text).map_err(|error| reworded(path, &text, &error))?;
+        let Config { socket, state_dir, runtime_dir, token_file, tls_cert, tls_key, tls_ca, .. } = &mut config;
+        for named in [socket, state_dir, runtime_dir, token_file, tls_cert, tls_key, tls_ca].into_iter().flatten() {
+            *named = path.parent().unwrap_or(Path::new("")).join(&named);
+        }
+        Ok(config)
+    }
+
+    /// Fills in what no flag or variable has set.
+    pub fn fill(
+        self,
+        site: &mut SiteArgs,
+        daemon: &mut DaemonArgs,
+        host: &mut HostArgs,
+        coordinating: &mut CoordinatingArgs,
+    ) {
+        fn or<T>(given: &mut Option<T>, written: Option<T>) {
+            *given = given.take().or(written);
+        }
+        fn or_list<T>(given: &mut Vec<T>, written: Option<List<T>>) {
+            given.extend(written.filter(|_| given.is_empty()).map(|list| list.0).unwrap_or_default());
+        }
+        or(&mut site.socket, self.socket);
+        or(&mut site.state_dir, self.state_dir);
+        or(&mut site.runtime_dir, self.runtime_dir);
+        or(&mut site.simulate, self.simulate.map(|cards| cards.0));
+        or_list(&mut site.coordinator, self.coordinator);
+        or(&mut site.token_file, self.token_file.filter(|_| std::env::var_os(crate::site::TOKEN_VARIABLE).is_none()));
+        or(&mut daemon.log_format, self.log_format);
+        or(&mut host.node_name, self.node_name.map(|name| name.0));
+        or(&mut coordinating.listen, self.listen);
+        or_list(&mut coordinating.tls_names, self.tls_names);
+        or(&mut coordinating.tls_cert, self.tls_cert);
+        or(&mut coordinating.tls_key, self.tls_key);
+        or(&mut coordinating.tls_ca, self.tls_ca);
+    }
+}
+
+/// It never repeats the line, which may hold a secret.
+fn reworded(path: &Path, text: &str, error: &toml::de::Error) -> Invalid {
+    let line = error
+        .span()
+        .map(|span| format!(", line {}", text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1));
+    let place = format!("{}{}", path.display(), line.unwrap_or_default());
+    let message = error.message();
+    if let Some((key, known)) = message.strip_prefix("unknown field `").and_then(|rest| rest.split_once("`, expected "))
+    {
+        let known: Vec<&str> = known.split('`').skip(1).step_by(2).filter(|key| !key.contains('_')).collect();
+        return Invalid::new(
+            format!("{place}: unknown key {}", quoted(key)),
+            format!("the keys there are {}", known.join(", ")),
+        );
+    }
+    let (cause, hint) = message
+        .split_once(HINT)
+        .unwrap_or((message, "each line is key = \"value\", with the value as its flag takes it"));
+    Invalid::new(format!("{place}: {}", clean(cause, 300)), hint)
+}

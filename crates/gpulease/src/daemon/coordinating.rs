@@ -1,0 +1,167 @@
+//! Starts a coordinator: its store, its certificates, its port, and the socket in its state folder.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use gpulease_coordinator::{Certificates, Coordinator, Gate, new_authority};
+use gpulease_core::text::quoted;
+use gpulease_core::{Invalid, NodeName, Role};
+use gpulease_host::own_uid;
+use gpulease_store::{Change, Contents, Store, StoreError};
+use tokio::net::{TcpListener, UnixListener};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
+use tonic::transport::Server;
+
+use super::{cannot_start, trusted};
+use crate::cli::CoordinatingArgs;
+use crate::exit::Failure;
+use crate::files::read_text;
+
+pub fn store_failure(error: StoreError) -> Failure {
+    Failure::failed(error.to_string()).hint(error.hint())
+}
+
+/// A path that is short enough for a socket however long the folder's is. It holds while the file is open.
+pub fn admin_socket(state_dir: &Path) -> io::Result<(PathBuf, File)> {
+    File::open(state_dir).map(|dir| (format!("/proc/self/fd/{}/admin.sock", dir.as_raw_fd()).into(), dir))
+}
+
+/// `own_node` is the host that `serve` serves. The future ends when the coordinator has failed.
+pub async fn start(
+    args: &CoordinatingArgs,
+    state_dir: &Path,
+    own_node: Option<&NodeName>,
+) -> Result<(Coordinator, impl Future<Output = Failure> + use<>), Failure> {
+    let of_site = site_certificates(args)?;
+    let (mut store, mut contents) = Store::open(state_dir).map_err(store_failure)?;
+    let port = match &args.listen {
+        Some(address) => Some(bind(address).await?),
+        None => None,
+    };
+    own_node.map(|node| follow_rename(&mut store, &mut contents, state_dir, node)).transpose()?;
+    let certificates = match (&port, of_site) {
+        (Some(port), None) => Some(own_certificates(&mut store, &contents, names(args, port))?),
+        (port, of_site) => of_site.filter(|_| port.is_some()),
+    };
+    let (coordinator, store_error) = Coordinator::start(store, contents, certificates.clone(), gpulease_host::now);
+    serve_admins(&coordinator, state_dir).map_err(cannot_start)?;
+    let mut serving = None;
+    if let Some((port, certificates)) = port.zip(certificates) {
+        let address = port.local_addr().map_err(cannot_start)?;
+        serving = Some(coordinator.listen(port, &certificates).await.map_err(cannot_start)?);
+        tracing::info!(%address, state = %state_dir.display(), "listening with TLS");
+    }
+    let serving = serving.map(tokio::spawn);
+    let failed = async {
+        tokio::select! {
+            error = store_error => error.map_or_else(|_| Failure::failed("the coordinator has crashed"), store_failure),
+            Some(ended) = async { Some(serving?.await) } => Failure::failed(format!("the port has failed: {ended:?}")),
+        }
+    };
+    Ok((coordinator, failed))
+}
+
+/// `PORT` and `:PORT` mean every IPv4 address.
+async fn bind(address: &str) -> Result<TcpListener, Failure> {
+    let full = address
+        .trim()
+        .trim_start_matches(':')
+        .parse::<u16>()
+        .map_or(address.trim().to_owned(), |port| format!("0.0.0.0:{port}"));
+    TcpListener::bind(&full).await.map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Invalid::new(
+            format!("--listen: {} is not an address", quoted(address)),
+            "write ADDRESS:PORT, such as 0.0.0.0:7460",
+        )
+        .into(),
+        io::ErrorKind::AddrInUse => Failure::failed(format!("cannot listen on {full}: the port is in use"))
+            .hint("stop what has it, or give --listen another"),
+        _ => Failure::failed(format!("cannot listen on {full}: {error}"))
+            .hint("give --listen one of this host's addresses, and a port above 1023"),
+    })
+}
+
+fn site_certificates(args: &CoordinatingArgs) -> Result<Option<Certificates>, Invalid> {
+    match (&args.tls_cert, &args.tls_key, &args.tls_ca) {
+        (Some(chain), Some(key), Some(ca)) => Certificates::of_site(
+            &read_text(chain, "--tls-cert")?,
+            &read_text(key, "--tls-key")?,
+            &read_text(ca, "--tls-ca")?,
+        )
+        .map(Some),
+        (None, None, None) => Ok(None),
+        _ => Err(Invalid::new(
+            "--tls-cert, --tls-key and --tls-ca go together",
+            "give all three, or none to use gpulease's own CA",
+        )),
+    }
+}
+
+/// All by which a stock client may reach this host.
+fn names(args: &CoordinatingArgs, port: &TcpListener) -> Vec<String> {
+    let interfaces = if_addrs::get_if_addrs().into_iter().flatten().map(|interface| interface.ip());
+    let addresses = interfaces.chain(port.local_addr().map(|address| address.ip())).map(|address| address.to_string());
+    let listened = args
+        .listen
+        .iter()
+        .filter_map(|address| address.trim().rsplit_once(':'))
+        .map(|(host, _)| host.trim_matches(['[', ']']).to_owned());
+    let hosts = ["localhost".to_owned(), "127.0.0.1".to_owned(), gpulease_host::host_name().to_string()];
+    let mut names: Vec<String> = hosts
+        .into_iter()
+        .chain(addresses)
+        .chain(listened)
+        .chain(args.tls_names.iter().cloned())
+        .filter(|name| !name.is_empty())
+        .collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
+fn own_certificates(store: &mut Store, contents: &Contents, names: Vec<String>) -> Result<Certificates, Failure> {
+    let authority = contents.authority.clone().map_or_else(new_authority, Ok)?;
+    if contents.authority.is_none() {
+        store.commit([Change::authority(&authority)]).map_err(store_failure)?;
+        tracing::info!("made a CA; `gpulease token create` lets callers in");
+    }
+    Ok(Certificates::issue(&authority, names)?)
+}
+
+/// What `serve` stored under this host's old name is this host's still.
+fn follow_rename(store: &mut Store, contents: &mut Contents, state_dir: &Path, node: &NodeName) -> Result<(), Failure> {
+    let note = state_dir.join("node");
+    let old: Option<NodeName> = fs::read_to_string(&note).ok().and_then(|name| name.parse().ok());
+    if old.as_ref() == Some(node) {
+        return Ok(());
+    }
+    // With no note, a folder that knows nodes was a coordinator's, and none of them is this host by another name.
+    if old.is_some() || contents.nodes.is_empty() {
+        contents.leases.iter_mut().for_each(|(_, lease)| *lease = lease.clone().moved(old.as_ref(), node));
+        contents.nodes.retain(|known| Some(&known.name) != old.as_ref());
+        let leases = contents.leases.iter().map(|(arrival, lease)| Change::lease(lease.id(), Some((*arrival, lease))));
+        let changes: Vec<Change> = leases.chain(old.iter().map(|old| Change::node(old, None))).collect();
+        (!changes.is_empty()).then(|| store.commit(changes)).transpose().map_err(store_failure)?;
+    }
+    fs::write(note, format!("{node}\n"))
+        .map_err(|error| store_failure(StoreError { dir: state_dir.into(), problem: error.into() }))
+}
+
+/// Root and the coordinator's own user can read the CA's key in that folder, and so need no token.
+fn serve_admins(coordinator: &Coordinator, state_dir: &Path) -> io::Result<()> {
+    let (path, _dir) = admin_socket(state_dir)?;
+    fs::remove_file(&path).ok();
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+    let own = UnixListenerStream::new(listener).filter(|stream| {
+        stream.as_ref().is_ok_and(|stream| stream.peer_cred().is_ok_and(|peer| [0, own_uid()].contains(&peer.uid())))
+    });
+    let mut server = Server::builder().layer(Gate::only_for(trusted("operator", Role::Admin)));
+    tokio::spawn(server.add_routes(coordinator.public_services(Routes::default())).serve_with_incoming(own));
+    Ok(())
+}

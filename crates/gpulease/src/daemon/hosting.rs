@@ -1,0 +1,85 @@
+//! Starts a host's agent, and serves its socket.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use gpulease_agent::{Agent, Config, NoLibrary, socket};
+use gpulease_coordinator::Gate;
+use gpulease_core::NodeName;
+use gpulease_host::own_uid;
+use gpulease_host::records::Records;
+use gpulease_store::StoreError;
+use tonic::service::{InterceptorLayer, Routes};
+use tonic::transport::Server;
+
+use super::cannot_start;
+use super::coordinating::store_failure;
+use super::listener::Listener;
+use crate::exit::Failure;
+use crate::simulate;
+use crate::site::Site;
+
+pub struct Hosting {
+    node: NodeName,
+    /// Empty for the real driver, which the loader finds on the library path.
+    libraries: PathBuf,
+}
+
+pub async fn routes(agent: &Agent) -> Routes {
+    gpulease_proto::standard_routes(&["LeaseService", "ClusterService", "HostService"])
+        .await
+        .add_service(agent.host_service())
+}
+
+impl Hosting {
+    /// It must come before any thread is started.
+    pub fn prepare(site: &Site, node: NodeName) -> Result<Hosting, Failure> {
+        let stand_ins = site.simulation().map(|simulation| simulate::install(&site.base, &simulation)).transpose()?;
+        stand_ins.iter().for_each(simulate::enter);
+        Ok(Hosting { node, libraries: stand_ins.map(|it| it.libraries).unwrap_or_default() })
+    }
+
+    pub async fn start(&self, site: &Site, state_dir: &Path) -> Result<Agent, Failure> {
+        let records = state_dir.join("agent");
+        fs::create_dir_all(&records)
+            .map_err(|error| store_failure(StoreError { dir: state_dir.into(), problem: error.into() }))?;
+        // Only one live agent can have this socket on this host, so another with the same mark is that one restarted.
+        let mut instance = DefaultHasher::new();
+        (gpulease_host::boot_id(), format!("{:?}", site.address), fs::canonicalize(&records).ok()).hash(&mut instance);
+        let config = Config {
+            node: self.node.clone(),
+            instance: instance.finish(),
+            library: self.libraries.join(gpulease_agent::LIBRARY),
+            simulation: site.simulation(),
+            confined_to: Some(own_uid()).filter(|uid| site.is_shared() && *uid != 0),
+            records: Records::new(records, own_uid()),
+            users_records: site.users_records(),
+        };
+        Agent::start(config).await.map_err(|NoLibrary(cause)| match site.cards {
+            Some(_) => Failure::failed(format!("cannot load the simulated driver: {cause}"))
+                .hint("set GPULEASE_RUNTIME_DIR to a folder from which programs may run"),
+            None => Failure::no_gpu(&format!("no NVIDIA driver was found ({cause})")),
+        })
+    }
+
+    /// The future serves until the socket fails. `operators` are the uids that may administer the cluster.
+    pub fn serve(
+        &self,
+        site: &Site,
+        listener: &Listener,
+        routes: Routes,
+        operators: Vec<u32>,
+    ) -> Result<impl Future<Output = Failure> + use<>, Failure> {
+        let mut server = Server::builder()
+            .layer(InterceptorLayer::new(socket::identify(self.node.clone(), operators)))
+            .layer(Gate::by_socket());
+        let serving =
+            server.add_routes(routes).serve_with_incoming(socket::incoming(listener.accept().map_err(cannot_start)?));
+        let cards =
+            site.cards.as_ref().map_or("this host's cards".into(), |cards| format!("simulated cards ({cards})"));
+        let socket = site.path().map_or("the shared socket".into(), |path| path.display().to_string());
+        tracing::info!(node = %self.node, socket, "serving {cards}");
+        Ok(async { Failure::failed(format!("the socket has failed: {:?}", serving.await)) })
+    }
+}

@@ -1,0 +1,212 @@
+//! `gpulease serve`, `coordinator` and `agent`.
+
+mod config;
+mod coordinating;
+mod hosting;
+mod listener;
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
+
+use gpulease_agent::Agent;
+use gpulease_client::{Connection, DEFAULT_PORT};
+use gpulease_coordinator::{Coordinator, Gate};
+use gpulease_core::{Caller, Invalid, NodeName, Role, TokenInfo, WallTime};
+use gpulease_host::{background, own_uid};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_stream::StreamExt;
+use tonic::transport::Server;
+use tracing::Level;
+
+use crate::cli::{AgentArgs, CoordinatingArgs, CoordinatorArgs, DaemonArgs, HostArgs, LogFormat, ServeArgs, SiteArgs};
+use crate::connect::StartFailure;
+use crate::exit::{Exit, FAILED, Failure};
+use crate::output;
+use crate::site::{Site, Socket};
+use config::Config;
+pub use coordinating::admin_socket;
+use hosting::Hosting;
+use listener::Listener;
+
+const IDLE_EXIT: Duration = Duration::from_secs(600);
+const MAX_LOG_BYTES: u64 = 1 << 20;
+
+/// Reads the config file, and starts the log.
+fn prepare(
+    site: &mut SiteArgs,
+    daemon: &mut DaemonArgs,
+    host: &mut HostArgs,
+    coordinating: &mut CoordinatingArgs,
+    level: Level,
+) -> Result<(), Failure> {
+    daemon.config.as_deref().map(Config::read).transpose()?.unwrap_or_default().fill(site, daemon, host, coordinating);
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false);
+    match daemon.log_format {
+        Some(LogFormat::Json) => log.json().flatten_event(true).init(),
+        _ => log.init(),
+    }
+    background::raise_descriptor_limit();
+    Ok(())
+}
+
+fn cannot_start(error: impl std::fmt::Display) -> Failure {
+    Failure::failed(format!("cannot start the server: {error}"))
+}
+
+/// The future ends at SIGTERM or SIGINT, from now on.
+fn asked_to_exit() -> Result<impl Future<Output = ()>, Failure> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate()).map_err(cannot_start)?,
+        signal(SignalKind::interrupt()).map_err(cannot_start)?,
+    );
+    Ok(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tracing::info!("exiting; jobs run on");
+    })
+}
+
+/// A caller that the kernel or this process vouches for.
+fn trusted(name: &str, role: Role) -> Caller {
+    Caller::Token(TokenInfo { id: String::new(), name: name.into(), role, node: None, created_at: WallTime::default() })
+}
+
+pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
+    prepare(&mut site, &mut args.daemon, &mut HostArgs::default(), &mut args.coordinating, Level::INFO)?;
+    let (state_dir, exit) = (Site::new(site)?.daemon_state_dir()?, asked_to_exit()?);
+    args.coordinating.listen.get_or_insert(format!("0.0.0.0:{DEFAULT_PORT}"));
+    let (coordinator, failed) = coordinating::start(&args.coordinating, &state_dir, None).await?;
+    tokio::select! {
+        failure = failed => return Err(failure),
+        () = exit => coordinator.sync().await,
+    }
+    Ok(Exit::OK)
+}
+
+pub async fn agent(mut args: AgentArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
+    prepare(&mut site, &mut args.daemon, &mut args.host, &mut CoordinatingArgs::default(), Level::INFO)?;
+    let node = args.host.node_name.unwrap_or_else(gpulease_host::host_name);
+    let site = Site::new(site)?;
+    let cluster = site.cluster()?.ok_or_else(|| {
+        Invalid::new(
+            "an agent needs a coordinator",
+            "give --coordinator HOST:PORT and --token-file, or run `gpulease serve` for one host",
+        )
+    })?;
+    let site = site.for_agent(&node)?;
+    let hosting = Hosting::prepare(&site, node)?;
+    let (listener, exit) = (Listener::bind(&site).map_err(|error| error.explain(&site))?, asked_to_exit()?);
+    let agent = hosting.start(&site, &site.daemon_state_dir()?).await?;
+    // Its hello names its cards.
+    agent.refresh().await;
+    let routes = agent.relay(hosting::routes(&agent).await);
+    let serving = hosting.serve(&site, &listener, routes, Vec::new())?;
+    tokio::select! {
+        failure = serving => Err(failure),
+        denial = agent.stay_joined(|| cluster.dial()) => Err(Failure::new(FAILED, denial.into())),
+        () = exit => Ok(Exit::OK),
+    }
+}
+
+pub async fn serve(args: ServeArgs, site: SiteArgs) -> Result<Exit, Failure> {
+    if !args.background {
+        return serve_host(args, site).await;
+    }
+    background::take_server_name();
+    serve_host(args, site).await.or_else(|failure| {
+        output::to_stderr(&format!("{}\n", serde_json::json!(StartFailure::from(failure))));
+        Ok(Exit::Code(FAILED))
+    })
+}
+
+async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
+    prepare(
+        &mut site,
+        &mut args.daemon,
+        &mut args.host,
+        &mut args.coordinating,
+        if args.background { Level::WARN } else { Level::INFO },
+    )?;
+    let (site, node) = (&Site::new(site)?, args.host.node_name.unwrap_or_else(gpulease_host::host_name));
+    // The shared socket is an election: of all the servers started at once, only its holder goes on.
+    let elected = match site.is_shared().then(|| Listener::bind(site)).transpose() {
+        Err(listener::Error::InUse) if args.background => return Ok(Exit::OK),
+        bound => bound.map_err(|error| error.explain(site))?,
+    };
+    let hosting = Hosting::prepare(site, node.clone())?;
+    let (state_dir, exit) = (site.state_dir()?, asked_to_exit()?);
+    let (coordinator, failed) = coordinating::start(&args.coordinating, &state_dir, Some(&node)).await?;
+    let listener = elected.map_or_else(|| Listener::bind(site), Ok).map_err(|error| error.explain(site))?;
+    let agent = hosting.start(site, &state_dir).await?;
+    let refused = join(&agent, &coordinator, &node).await?;
+
+    // In the no-set-up mode, whoever happens to run the server is no operator of the others' jobs.
+    let operators = if site.is_shared() { vec![0] } else { vec![0, own_uid()] };
+    let serving =
+        hosting.serve(site, &listener, coordinator.public_services(hosting::routes(&agent).await), operators)?;
+    if args.background {
+        open_log(&site.own_dir()?.join("server.log"))
+            .and_then(|log| background::announce_ready(&log))
+            .map_err(cannot_start)?;
+    }
+    if site.is_host_wide() && matches!(site.socket, Socket::Given(_)) {
+        tracing::warn!(
+            "commands that are not given this socket use another server, which knows nothing of these leases"
+        );
+    }
+    let idle_exit = args.idle_exit.or(args.background.then_some(IDLE_EXIT));
+    tokio::select! {
+        failure = serving => return Err(failure),
+        failure = failed => return Err(failure),
+        failure = refused => return Err(failure),
+        () = agent.idle_for(idle_exit.unwrap_or_default()), if idle_exit.is_some() => tracing::info!("idle; exiting"),
+        cause = superseded(site, &state_dir), if site.is_shared() => tracing::warn!("{cause}; exiting"),
+        () = exit => {}
+    }
+    coordinator.sync().await;
+    Ok(Exit::OK)
+}
+
+/// Returns when the no-set-up server should give way. Wrappers then bring their leases to the next one.
+async fn superseded(site: &Site, state_dir: &Path) -> &'static str {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if site.successor().is_some() {
+            return "the system service is installed";
+        }
+        if !state_dir.is_dir() {
+            return "the state folder has been removed";
+        }
+    }
+}
+
+/// The agent speaks the cluster's gRPC protocol, over a pipe in memory. The future ends if it is turned away.
+async fn join(
+    agent: &Agent,
+    coordinator: &Coordinator,
+    node: &NodeName,
+) -> Result<impl Future<Output = Failure> + use<>, Failure> {
+    let (near, far) = tokio::io::duplex(256 << 10);
+    let only_connection = tokio_stream::once(Ok::<_, Infallible>(far)).chain(tokio_stream::pending());
+    let gate = Gate::only_for(trusted(node.as_str(), Role::Agent));
+    tokio::spawn(
+        Server::builder().layer(gate).add_service(coordinator.agent_service()).serve_with_incoming(only_connection),
+    );
+    let connection: Connection = gpulease_client::connection_over(near, None).await?;
+    let joined = tokio::spawn(agent.clone().stay_joined(move || std::future::ready(Ok(connection.clone()))));
+    // The first client must find the cards read and the stored leases settled.
+    agent.refresh_once_joined().await;
+    Ok(async { joined.await.map_or_else(cannot_start, |denial| Failure::new(FAILED, denial.into())) })
+}
+
+fn open_log(path: &Path) -> std::io::Result<File> {
+    if fs::metadata(path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
+        fs::rename(path, path.with_extension("log.old"))?;
+    }
+    File::options().create(true).append(true).open(path)
+}

@@ -1,0 +1,159 @@
+//! `gpulease reserve`.
+
+use std::time::Duration;
+
+use gpulease_client::{Client, Error, Order};
+use gpulease_core::hold::HostInfo;
+use gpulease_core::wording::{self, Message};
+use gpulease_core::{EndReason, Lease, LeaseState, NodeStatus, Reason, Request, Terms};
+use gpulease_host::inherited::Inherited;
+use gpulease_host::process::LEASE_VARIABLE;
+use tokio::time::Instant;
+
+use crate::acquire::progress::{Progress, gave_up};
+use crate::acquire::{Signals, dry_run, request};
+use crate::cli::ReserveArgs;
+use crate::exit::{Exit, Failure, NOT_GRANTED};
+use crate::output::{self, Voice};
+use crate::site::Site;
+use crate::status::json;
+use crate::{connect, notes};
+
+/// How often a wait is explained anew.
+const EXPLAIN_EVERY: Duration = Duration::from_secs(1);
+
+/// How long an interrupted command tries to withdraw its request. Failing that, the TTL does.
+const WITHDRAWAL: Duration = Duration::from_secs(3);
+
+pub async fn run(args: &ReserveArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
+    let voice = Voice { quiet: args.quiet };
+    let mut request =
+        Request { node_count: args.nodes, nodes: args.node.clone(), ..request::build(&args.request, &[])? }
+            .validated()?;
+    let ttl = Terms::check_ttl(args.ttl)?;
+    let (mut client, host) = connect::reach(site, voice).await?;
+    match host.as_ref().filter(|_| args.node.is_empty() && !args.anywhere && args.nodes == 1) {
+        Some(host) => request.nodes = vec![host.node.clone()],
+        // This shell's cards and lease say nothing about another host.
+        None => (request.visible, request.parent) = (None, None),
+    }
+    if request.name.is_empty() {
+        request.name = "reserved".to_owned();
+    }
+    let simulated = host.as_ref().is_some_and(|host| host.simulation.is_some());
+    if args.waiting.dry_run {
+        voice.say(dry_run::foresee(&client, None, request, args.waiting.patience(), simulated).await?);
+        return Ok(Exit::OK);
+    }
+    let user = args.user.clone().unwrap_or_else(|| gpulease_host::user(gpulease_host::own_uid()).name);
+    let order = Order { user: Some(user), ttl, ..Order::new(request) };
+    let (mut signals, mut progress) = (Signals::take_over(inherited)?, Progress::new(voice, order.request.clone()));
+    let interrupted = async {
+        loop {
+            match signals.next().await.signal {
+                signal if inherited.is_fatal(signal) => return signal,
+                _ => {}
+            }
+        }
+    };
+    let waited = tokio::select! {
+        waited = wait(&mut client, site, &order, args.waiting.patience(), &mut progress) => waited.map_err(|failure| {
+            progress.clear();
+            failure.report()
+        }),
+        signal = interrupted => Err(Exit::Signal(signal)),
+    };
+    progress.clear();
+    let lease = match waited {
+        Ok(lease) => lease,
+        Err(exit @ (Exit::Code(NOT_GRANTED) | Exit::Signal(_))) => {
+            // Ordering again finds the lease by its key, even if its id never arrived.
+            let withdraw = async { client.release(client.acquire(&order, Duration::ZERO).await?.id()).await };
+            tokio::time::timeout(WITHDRAWAL, withdraw).await.ok();
+            return Ok(exit);
+        }
+        Err(exit) => return Ok(exit),
+    };
+    if host.as_ref().is_some_and(|host| lease.nodes().iter().eq([&host.node])) {
+        notes::write(site, &lease, None)?;
+    }
+    let label = if simulated { " (simulated)" } else { "" };
+    voice.say(Message::new(format!("lease {} has {}{label}", lease.id(), wording::placed(&lease.seats))));
+    output::print(&match (args.env, args.data.json) {
+        (true, _) => exports(&lease, host.as_ref(), &client.nodes().await.unwrap_or_default(), args.uuids),
+        (_, true) => format!("{:#}\n", json::lease(&lease)),
+        _ => format!("{}\n", lease.id()),
+    })
+}
+
+async fn wait(
+    client: &mut Client,
+    site: &Site,
+    order: &Order,
+    patience: Option<Duration>,
+    progress: &mut Progress,
+) -> Result<Lease, Failure> {
+    let give_up_at = patience.map(|patience| Instant::now() + patience);
+    let (mut span, mut lost) = (Duration::ZERO, false);
+    loop {
+        let asked = async {
+            let lease = client.acquire(order, span).await?;
+            if lease.state == LeaseState::Waiting {
+                client.explain(Some(lease.id())).await
+            } else {
+                Ok::<_, Error>((lease, None))
+            }
+        };
+        let answer = asked.await;
+        let over = give_up_at.is_some_and(|at| Instant::now() >= at);
+        match answer {
+            Ok((Lease { end_reason: Some(reason), .. }, _)) => {
+                let why = if reason == EndReason::Released { "was released" } else { "has ended" };
+                return Err(Failure::new(
+                    NOT_GRANTED,
+                    Message::new(format!("the request {why} before it was granted")),
+                ));
+            }
+            Ok((lease, _)) if lease.state != LeaseState::Waiting => return Ok(lease),
+            Ok((_, Some(wait))) if over => return Err(gave_up(&order.request, patience, &wait)),
+            Ok((_, wait)) => {
+                lost = false;
+                wait.into_iter().for_each(|wait| progress.update(wait));
+            }
+            Err(error)
+                if error.is_transient() && !over && (progress.wait().is_some() || !error.is(Reason::Unreachable)) =>
+            {
+                if !std::mem::replace(&mut lost, true) {
+                    progress
+                        .say(Message::new("the server has gone away; reconnecting, and keeping this place in line"));
+                }
+                tokio::time::sleep(EXPLAIN_EVERY / 4).await;
+                connect::reach(site, Voice { quiet: true }).await.map(|(again, _)| *client = again).ok();
+            }
+            Err(error) => return Err(error.into()),
+        }
+        span = give_up_at.map_or(EXPLAIN_EVERY, |at| EXPLAIN_EVERY.min(at - Instant::now()));
+    }
+}
+
+/// The cards are those of this host if the lease has any here, else of its first. No value needs more than plain quotes:
+/// ids, node names and UUIDs have only letters, digits, `-`, `_` and `.`.
+fn exports(lease: &Lease, host: Option<&HostInfo>, nodes: &[NodeStatus], uuids: bool) -> String {
+    let own = host.map(|host| &host.node).filter(|node| lease.is_on(node));
+    let node = own.unwrap_or(&lease.seats[0].node);
+    let seats = lease.part_on(node).seats;
+    let cards = || nodes.iter().flat_map(|node| &node.devices).map(|card| &card.device);
+    let indices: Option<Vec<String>> =
+        seats.iter().map(|seat| Some(cards().find(|card| card.uuid == seat.uuid)?.cuda_index?.to_string())).collect();
+    let by_uuid = seats.iter().map(|seat| seat.uuid.to_string()).collect::<Vec<_>>().join(",");
+    let variables = [
+        ("CUDA_VISIBLE_DEVICES", indices.filter(|_| !uuids).map_or(by_uuid.clone(), |indices| indices.join(","))),
+        ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
+        (LEASE_VARIABLE, lease.id().to_string()),
+        ("GPULEASE_MEM_MIB", seats.iter().map(|seat| seat.budget.0).min().unwrap_or(0).to_string()),
+        ("GPULEASE_GPU_UUIDS", by_uuid),
+        ("GPULEASE_NODE", node.to_string()),
+        ("GPULEASE_NODES", lease.nodes().iter().map(ToString::to_string).collect::<Vec<_>>().join(",")),
+    ];
+    variables.iter().map(|(name, value)| format!("export {name}='{value}'\n")).collect()
+}

@@ -1,0 +1,58 @@
+//! `status` for many hosts: a line for each, with one character for each card.
+
+use gpulease_core::text::count;
+use gpulease_core::wording::short_model;
+use gpulease_core::{DeviceState, DeviceStatus, Mib, NodeStatus};
+
+use crate::output::{fit, table};
+
+/// How full a card is, in tenths.
+fn symbol(card: &DeviceStatus) -> char {
+    let taken = (card.capacity - card.available).0 * 10 / card.capacity.0.max(1);
+    match taken {
+        _ if card.state != DeviceState::Ready => '!',
+        0 if card.holders.is_empty() => '.',
+        9.. if card.available < Mib(1024) => '#',
+        _ => char::from_digit(taken.clamp(1, 9) as u32, 10).unwrap_or('#'),
+    }
+}
+
+fn size(size: Mib) -> String {
+    if size == Mib::ZERO { "-".into() } else { size.to_string() }
+}
+
+pub(super) fn overview(nodes: &[NodeStatus]) -> String {
+    let sum = |cards: &mut dyn Iterator<Item = &DeviceStatus>, of: fn(&DeviceStatus) -> Mib| cards.map(of).sum::<Mib>();
+    let row = |node: &NodeStatus| {
+        let mut models: Vec<&str> = node.devices.iter().map(|card| short_model(&card.device.model)).collect();
+        models.dedup();
+        let total = |of| size(sum(&mut node.devices.iter(), of));
+        let cards = if node.up { node.devices.iter().map(symbol).collect() } else { "down".to_owned() };
+        let largest = size(node.devices.iter().map(|card| card.available).max().unwrap_or_default());
+        vec![
+            fit(node.name.as_str(), 24),
+            fit(&models.join(", "), 18),
+            cards,
+            total(|card| card.leased),
+            total(|card| card.outside),
+            largest,
+        ]
+    };
+    let cards = || nodes.iter().flat_map(|node| &node.devices);
+    let troubles = [
+        (nodes.iter().filter(|node| !node.up).count(), "down"),
+        (nodes.iter().filter(|node| node.simulated).count(), "simulated"),
+    ];
+    let troubles: String = troubles.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}")).collect();
+    let free = cards().filter(|card| symbol(card) == '.').count();
+    let mut lines = vec![format!(
+        "{}{troubles}; {}, {free} of them free; {} leased, {} available\n",
+        count(nodes.len(), "host"),
+        count(cards().count(), "GPU"),
+        sum(&mut cards(), |card| card.leased),
+        sum(&mut cards(), |card| card.available),
+    )];
+    lines.extend(table(&["HOST", "MODEL", "CARDS", ">LEASED", ">OUTSIDE", ">MOST ROOM"], nodes.iter().map(row)));
+    lines.push("Cards: . free, 1-9 tenths taken, # full, ! out of service. --node NAME shows a host.".to_owned());
+    lines.join("\n")
+}

@@ -1,0 +1,87 @@
+//! The waiters, grouped by what they need. If the first of a line does not fit, none of it does, so the cost of an event
+//! depends on how many kinds of request wait and not on how many requests.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use gpulease_core::{LeaseId, Memory, Mib, NodeName, Request};
+
+use crate::book::{Entry, prune};
+
+/// The part of a request that decides where it fits. Shapes sort by size.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Shape {
+    /// No card with less available will do.
+    pub least: Mib,
+    /// Its `nodes` are where it may go, also for a request that came through an agent.
+    pub request: Request,
+}
+
+impl Shape {
+    pub fn new(request: &Request, home: Option<&NodeName>) -> Shape {
+        let Request { memory, max_memory, gpus, node_count, .. } = *request;
+        let request = Request {
+            max_memory,
+            gpus,
+            node_count,
+            nodes: home.map_or_else(|| request.nodes.clone(), |home| vec![home.clone()]),
+            gpu_ids: request.gpu_ids.clone(),
+            visible: request.visible.clone(),
+            model: request.model.clone(),
+            ..Request::new(memory)
+        };
+        Shape { least: if let Memory::Mib(size) = memory { size } else { Mib(1) }, request }
+    }
+
+    pub fn of(entry: &Entry) -> Shape {
+        Shape::new(&entry.lease.ticket.request, entry.lease.ticket.node.as_ref())
+    }
+
+    /// The only node that it may go to, if there is only one.
+    pub fn home(&self) -> Option<&NodeName> {
+        self.request.nodes.first().filter(|_| self.request.nodes.len() == 1)
+    }
+}
+
+/// By arrival.
+pub(crate) type Line = BTreeMap<u64, LeaseId>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Lines {
+    by_home: BTreeMap<Option<NodeName>, BTreeMap<Arc<Shape>, Line>>,
+    /// Those to try at the next settling, whatever has happened to the cards.
+    pub due: BTreeSet<Arc<Shape>>,
+}
+
+impl Lines {
+    pub fn join(&mut self, entry: &Entry) {
+        if !entry.lease.suspended {
+            let shape = Arc::new(Shape::of(entry));
+            let lines = self.by_home.entry(shape.home().cloned()).or_default();
+            lines.entry(shape.clone()).or_default().insert(entry.arrival, entry.lease.id());
+            self.due.insert(shape);
+        }
+    }
+
+    pub fn leave(&mut self, entry: &Entry) {
+        let shape = Arc::new(Shape::of(entry));
+        prune(&mut self.by_home, shape.home().cloned(), |lines| {
+            prune(lines, shape, |line| line.remove(&entry.arrival).is_some() && line.is_empty());
+            lines.is_empty()
+        });
+    }
+
+    pub fn get(&self, shape: &Shape) -> Option<&Line> {
+        self.by_home.get(&shape.home().cloned())?.get(shape)
+    }
+
+    /// The shapes that may go to a node, and that need no more than `most` of a card.
+    pub fn within(&self, node: &NodeName, most: Mib) -> impl Iterator<Item = &Arc<Shape>> {
+        let lines = [Some(node.clone()), None].map(|home| self.by_home.get(&home)).into_iter().flatten();
+        lines.flat_map(move |lines| lines.keys().take_while(move |shape| shape.least <= most))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&Arc<Shape>, &Line)> {
+        self.by_home.values().flatten()
+    }
+}

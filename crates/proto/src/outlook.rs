@@ -1,0 +1,115 @@
+//! Conversions for the waits and refusals of `lease.proto`.
+
+use gpulease_core::{Invalid, Mib, Obstacle, Outlook, Refusal, Wait};
+
+use crate::fields::{Table, list, malformed, optional, optional_name, required, text, try_list};
+use crate::v1::{self, explain_response, refusal};
+
+const OBSTACLES: Table<Obstacle, v1::Obstacle> = Table(&[
+    (Obstacle::Room, v1::Obstacle::Room),
+    (Obstacle::Stale, v1::Obstacle::Stale),
+    (Obstacle::Unavailable, v1::Obstacle::Unavailable),
+    (Obstacle::Down, v1::Obstacle::Down),
+    (Obstacle::NoCoordinator, v1::Obstacle::NoCoordinator),
+]);
+
+impl From<Wait> for v1::Wait {
+    fn from(wait: Wait) -> Self {
+        let elsewhere = |(node, room): (gpulease_core::NodeName, Mib)| v1::Elsewhere {
+            node: node.to_string(),
+            available_mib: room.0,
+        };
+        v1::Wait {
+            place: wait.place,
+            size: Some(wait.memory.into()),
+            obstacle: OBSTACLES.to_wire(wait.obstacle),
+            closest: list(wait.closest),
+            starts_now_mib: wait.starts_now.map(|size| size.0),
+            node: wait.node.map(|node| node.to_string()).unwrap_or_default(),
+            elsewhere: wait.elsewhere.into_iter().map(elsewhere).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Wait> for Wait {
+    type Error = Invalid;
+    fn try_from(wait: v1::Wait) -> Result<Self, Invalid> {
+        let obstacle = OBSTACLES.read(wait.obstacle).unwrap_or(Obstacle::Room);
+        let elsewhere = |it: v1::Elsewhere| Ok((it.node.parse()?, Mib(it.available_mib)));
+        Ok(Wait {
+            place: wait.place,
+            memory: required(wait.size, "size")?,
+            obstacle,
+            closest: try_list(wait.closest)?,
+            starts_now: wait.starts_now_mib.map(Mib),
+            node: optional_name(&wait.node)?,
+            elsewhere: wait.elsewhere.into_iter().map(elsewhere).collect::<Result<_, Invalid>>()?,
+        })
+    }
+}
+
+impl From<Refusal> for v1::Refusal {
+    fn from(refusal: Refusal) -> Self {
+        let kind = match refusal {
+            Refusal::NoGpu { cause } => refusal::Kind::NoGpu(refusal::NoGpu { cause }),
+            Refusal::TooFew { matching, cards } => {
+                refusal::Kind::TooFew(refusal::TooFew { matching, cards: list(cards) })
+            }
+            Refusal::TooLarge { cards } => refusal::Kind::TooLarge(refusal::TooLarge { cards: list(cards) }),
+            Refusal::TooFewNodes { matching, largest } => {
+                let (node, largest) = largest.map(|(node, card)| (node.to_string(), (*card).into())).unzip();
+                refusal::Kind::TooFewNodes(refusal::TooFewNodes { matching, largest, node: node.unwrap_or_default() })
+            }
+            Refusal::Nested { parent, room } => refusal::Kind::Nested(refusal::Nested {
+                parent_lease_id: parent.into(),
+                room_mib: room.map(|room| room.0),
+            }),
+        };
+        v1::Refusal { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<v1::Refusal> for Refusal {
+    type Error = Invalid;
+    fn try_from(refusal: v1::Refusal) -> Result<Self, Invalid> {
+        Ok(
+            match refusal
+                .kind
+                .ok_or_else(|| malformed("the request was refused for a reason that this version does not know"))?
+            {
+                refusal::Kind::NoGpu(it) => Refusal::NoGpu { cause: text(&it.cause) },
+                refusal::Kind::TooFew(it) => Refusal::TooFew { matching: it.matching, cards: try_list(it.cards)? },
+                refusal::Kind::TooLarge(it) => Refusal::TooLarge { cards: try_list(it.cards)? },
+                refusal::Kind::TooFewNodes(it) => Refusal::TooFewNodes {
+                    matching: it.matching,
+                    largest: optional_name(&it.node)?.zip(optional(it.largest)?.map(Box::new)),
+                },
+                refusal::Kind::Nested(it) => {
+                    Refusal::Nested { parent: it.parent_lease_id.parse()?, room: it.room_mib.map(Mib) }
+                }
+            },
+        )
+    }
+}
+
+impl From<Outlook> for v1::ExplainResponse {
+    fn from(outlook: Outlook) -> Self {
+        let outlook = match outlook {
+            Outlook::Starts(seats) => explain_response::Outlook::Starts(v1::Placement { devices: list(seats) }),
+            Outlook::Waits(wait) => explain_response::Outlook::Waits(wait.into()),
+            Outlook::Never(refusal) => explain_response::Outlook::Never(refusal.into()),
+        };
+        v1::ExplainResponse { outlook: Some(outlook), lease: None }
+    }
+}
+
+impl TryFrom<v1::ExplainResponse> for Outlook {
+    type Error = Invalid;
+    fn try_from(response: v1::ExplainResponse) -> Result<Self, Invalid> {
+        Ok(match response.outlook.ok_or_else(|| malformed("`outlook` is required"))? {
+            explain_response::Outlook::Starts(placement) => Outlook::Starts(try_list(placement.devices)?),
+            explain_response::Outlook::Waits(wait) => Outlook::Waits(wait.try_into()?),
+            explain_response::Outlook::Never(refusal) => Outlook::Never(refusal.try_into()?),
+        })
+    }
+}
