@@ -109,11 +109,10 @@ fn silence_frees_nothing_until_the_node_is_removed() {
     cluster.head.run("node remove a").ok().said("ended 2 leases");
     assert_eq!(
         (cluster.head.status().0["nodes"][0]["name"].take(), cluster.head.lease(&id)["end_reason"].take()),
-        (json!("b"), json!("lost"))
+        (json!("b"), json!("node_removed"))
     );
     cluster.head.run("reserve --mem 20G").exits(69);
     cluster.start_agent(0);
-    cluster.head.run(&format!("release {id}")).ok();
     eventually("the running job to be charged again", || cluster.head.status().charges(0) == (8192, 0));
     cluster.hosts[0].touch("done");
     job.finish().ok();

@@ -5,6 +5,7 @@
 mod admission;
 mod api;
 mod as_root;
+mod cards;
 mod cluster;
 mod devices;
 mod docs;
@@ -14,6 +15,7 @@ mod guard;
 mod harness;
 mod messages;
 mod no_setup;
+mod queue;
 mod reserved;
 mod restarts;
 mod roles;

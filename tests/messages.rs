@@ -25,6 +25,7 @@ pub fn steady(host: &Host, text: &str) -> String {
         (r"  USER +".to_owned(), "  USER  "),
         (format!(r"\b{user}(,|'s)"), "USER$1"),
         (r"(?m)^(\| LEASE-ID .*?) +\d+s\b".to_owned(), "$1  Ns"),
+        (r"(?m)^(\| LEASE-ID .*?  Ns\S*) +(-|\d+s)  ".to_owned(), "$1  IDLE  "),
     ];
     replacements.iter().fold(text.to_owned(), |text, (pattern, with)| {
         regex::Regex::new(pattern).unwrap().replace_all(&text, *with).into_owned()

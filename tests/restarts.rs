@@ -136,7 +136,10 @@ fn a_recorded_pid_with_another_start_time_or_boot_gets_no_signal() {
 
 #[test]
 fn a_jump_of_the_wall_clock_ends_no_lease_early_or_late() {
-    let mut host = with_faults(Host::one_card()).served();
+    let mut host = with_faults(Host::one_card());
+    // After a restart only the wall clock can say how long a request has waited.
+    host.set_variable("GPULEASE_RESERVE_AFTER", "1d");
+    let mut host = host.served();
     let job = host.hold("--mem 10G --time 30m", "");
     host.hold("--mem 10G --time 30m", "mark orphan").kill();
     let waiter = host.queue("--mem 10G --wait 30m");

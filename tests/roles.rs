@@ -10,8 +10,8 @@ use tonic::Code;
 
 use crate::harness::Cluster;
 
-/// The callers that each RPC lets past: `a`gent, `s`cheduler, `v`iewer, ad`m`in, a `u`ser on a host's socket. Nobody
-/// with no token is. An upper-case letter is a caller that is let past only for a lease of its own.
+/// The callers that each RPC lets past: `a`gent, `s`cheduler, `v`iewer, ad`m`in, a `u`ser on a host's socket, or
+/// only `r`oot there. Nobody with no token is. An upper-case letter is a caller that is let past only for a lease of its own.
 const TABLE: &[(&str, &str)] = &[
     ("LeaseService/Acquire", "smu"),
     ("LeaseService/Renew", "SmU"),
@@ -24,6 +24,8 @@ const TABLE: &[(&str, &str)] = &[
     ("ClusterService/ListNodes", "svmu"),
     ("ClusterService/GetCa", "svmu"),
     ("ClusterService/RemoveNode", "m"),
+    ("ClusterService/DrainNode", "mr"),
+    ("ClusterService/ResumeNode", "mr"),
     ("ClusterService/CreateToken", "m"),
     ("ClusterService/ListTokens", "m"),
     ("ClusterService/RevokeToken", "m"),
@@ -80,6 +82,7 @@ async fn every_rpc_lets_past_only_its_roles() {
         callers.push((letter, cluster.client(role).await));
     }
     for (method, allowed) in TABLE {
+        let allowed = allowed.replace('r', if gpulease_host::own_uid() == 0 { "u" } else { "" });
         for (letter, client) in &callers {
             // Only an agent's word on who its caller is counts, and only once it is bound to a node.
             let code = call(client.connection(), method, (), Some((gpulease_proto::USER_HEADER, "0:root")))

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use gpulease_core::{EndReason, LeaseState, Memory, Mib, Tenancy, envelope};
 use gpulease_store::Store;
+use serde_json::json;
 
-use crate::harness::{Host, eventually};
+use crate::harness::{Host, Status, eventually};
 use crate::restarts::with_faults;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
@@ -108,4 +109,22 @@ fn a_host_record_of_format_1_opens_whole() {
     assert_eq!(tenancy.lease.seats.iter().map(|seat| seat.budget).collect::<Vec<_>>(), [Mib(20480); 2]);
     assert_eq!(tenancy.deadline().unwrap().since(tenancy.started.unwrap()).as_secs(), 3600);
     assert_eq!(tenancy.processes().count(), 2);
+}
+
+#[test]
+fn a_clusters_state_of_format_1_opens_whole() {
+    let host = Host::new(&[]);
+    host.sh(&format!("tar -xzf {FIXTURES}/cluster-v1.tar.gz")).ok();
+    let coordinator = host.start("coordinator --state-dir state --listen 127.0.0.1:0");
+    let log = coordinator.says("listening with TLS").stderr();
+    let address = log.split("address=").nth(1).unwrap().split_whitespace().next().unwrap();
+    // The token is accepted only if its hash and the CA are both as they were.
+    let status = host.run(&format!("status --json --coordinator {address} --token-file viewer.token")).ok().stdout;
+    let status = Status(serde_json::from_str(&status).unwrap());
+    let lease = &status.leases()[0];
+    assert_eq!(
+        json!([lease["state"], lease["project"], lease["priority"], lease["preemptible"], status.charges(0).0]),
+        json!(["granted", "vision", "low", true, 8192])
+    );
+    assert!(lease["expires_at"].is_string() && status.card(1)["state"] == "drained", "{status:?}");
 }

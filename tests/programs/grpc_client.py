@@ -15,14 +15,28 @@ credentials = grpc.composite_channel_credentials(
 )
 leases = lease_pb2_grpc.LeaseServiceStub(grpc.secure_channel(address, credentials))
 
-watch = leases.Watch(lease_pb2.WatchRequest(filter=lease_pb2.Filter(mine=True)), timeout=60)
+watch = leases.Watch(
+    lease_pb2.WatchRequest(filter=lease_pb2.Filter(mine=True)), timeout=60
+)
 print("snapshot", next(watch).snapshot.complete)
 order = lease_pb2.AcquireRequest(
-    request=lease_pb2.Request(mem_mib=8192), ttl=Duration(seconds=60), idempotency_key="job-1", wait=Duration(seconds=30)
+    request=lease_pb2.Request(mem_mib=8192),
+    ttl=Duration(seconds=60),
+    idempotency_key="job-1",
+    wait=Duration(seconds=30),
 )
 lease = leases.Acquire(order).lease
-print(lease_pb2.LeaseState.Name(lease.state), lease.devices[0].node, leases.Acquire(order).lease.id == lease.id)
-print("renewed", not leases.Renew(lease_pb2.RenewRequest(lease_ids=[lease.id])).results[0].HasField("error"))
+print(
+    lease_pb2.LeaseState.Name(lease.state),
+    lease.devices[0].node,
+    leases.Acquire(order).lease.id == lease.id,
+)
+print(
+    "renewed",
+    not leases.Renew(lease_pb2.RenewRequest(lease_ids=[lease.id]))
+    .results[0]
+    .HasField("error"),
+)
 try:
     leases.Acquire(lease_pb2.AcquireRequest(request=lease_pb2.Request(mem_mib=100_000)))
 except grpc.RpcError as error:
@@ -30,5 +44,7 @@ except grpc.RpcError as error:
     rpc_status.from_call(error).details[0].Unpack(detail)
     print(error.code().name, error_pb2.ErrorReason.Name(detail.reason), detail.hint)
 leases.Release(lease_pb2.ReleaseRequest(lease_id=lease.id))
-ended = next(event.change for event in watch if event.change.state == lease_pb2.LEASE_STATE_ENDED)
+ended = next(
+    event.change for event in watch if event.change.state == lease_pb2.LEASE_STATE_ENDED
+)
 print(lease_pb2.EndReason.Name(ended.end_reason))

@@ -22,7 +22,9 @@ def resolve(resolver, name, version, flags=0):
 
 
 # As libcudart does, go on with the resolver's answer for itself.
-resolver = ctypes.CFUNCTYPE(ctypes.c_int)(resolve(driver.cuGetProcAddress_v2, "cuGetProcAddress", 12000))
+resolver = ctypes.CFUNCTYPE(ctypes.c_int)(
+    resolve(driver.cuGetProcAddress_v2, "cuGetProcAddress", 12000)
+)
 lookups = [
     ("cuMemAlloc", 3020, 0),
     ("cuMemAllocAsync", 11020, 2),
@@ -36,16 +38,37 @@ lookups = [
 found = [library_of(resolve(resolver, *lookup)) for lookup in lookups]
 
 # libcudart keeps what it has resolved in a table in its own memory.
-runtime = ctypes.CDLL(str(next(pathlib.Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libcudart.so.*"))))
+runtime = ctypes.CDLL(
+    str(
+        next(
+            pathlib.Path(sysconfig.get_path("purelib")).glob(
+                "nvidia/*/lib/libcudart.so.*"
+            )
+        )
+    )
+)
 runtime.cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))
-maps = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
+maps = [
+    line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()
+]
 last = max(at for at, fields in enumerate(maps) if "libcudart" in fields[-1])
 words = set()
 for fields in maps[last : last + 2]:
     start, end = (int(edge, 16) for edge in fields[0].split("-"))
     if fields[1].startswith("rw"):
         words.update(memoryview(ctypes.string_at(start, end - start)).cast("Q"))
-hooks = ["cuMemAlloc_v2", "cuMemAllocAsync_ptsz", "cuMemGetInfo_v2", "cuDevicePrimaryCtxRelease"]
-addresses = {name: ctypes.cast(getattr(driver, name), ctypes.c_void_p).value for name in hooks}
-held = {name: library_of(address)[0] for name, address in addresses.items() if address in words}
+hooks = [
+    "cuMemAlloc_v2",
+    "cuMemAllocAsync_ptsz",
+    "cuMemGetInfo_v2",
+    "cuDevicePrimaryCtxRelease",
+]
+addresses = {
+    name: ctypes.cast(getattr(driver, name), ctypes.c_void_p).value for name in hooks
+}
+held = {
+    name: library_of(address)[0]
+    for name, address in addresses.items()
+    if address in words
+}
 print(json.dumps({"resolved": found, "runtime": held}))

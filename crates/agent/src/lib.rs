@@ -14,5 +14,5 @@ mod shell;
 pub mod socket;
 mod users;
 
-pub use nvml::{LIBRARY, NoLibrary};
+pub use nvml::{FATAL_XIDS, LIBRARY, NoLibrary, Settings};
 pub use shell::{Agent, Config};

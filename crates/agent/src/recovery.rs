@@ -47,6 +47,7 @@ fn vouched(mut tenancy: Tenancy, uid: u32) -> Option<Tenancy> {
     tenancy.command.take_if(foreign);
     tenancy.others.retain(own);
     tenancy.attached.retain(own);
+    tenancy.by_root &= uid == 0;
     let live = tenancy.processes().any(|id| own(&id)) || tenancy.expires > Some(gpulease_host::now().tick);
     (live && matches!(tenancy.lease.state, LeaseState::Waiting | LeaseState::Granted | LeaseState::Running)).then(
         || {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use gpulease_client::Connection;
 use gpulease_core::hold::{HostInfo, ToWrapper};
-use gpulease_core::{Denial, Lease, LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick};
-use gpulease_host::membership::Roster;
+use gpulease_core::{Denial, Lease, LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick, format_duration};
+
 use gpulease_host::process;
 use gpulease_host::records::Records;
 use gpulease_proto::v1::{HoldResponse, JoinRequest};
@@ -17,8 +17,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tonic::Status;
 
-use crate::core::{Action, Core, Journal};
-use crate::nvml::{Driver, NoLibrary};
+use crate::core::{Action, Core, Errand, Journal};
+use crate::nvml::{Driver, NoLibrary, Settings};
 use crate::{attribution, recovery, users};
 
 /// A driver that takes longer than this to start is left to it, while the agent begins to answer.
@@ -34,6 +34,7 @@ pub struct Config {
     pub node: NodeName,
     /// NVML's library: [`crate::LIBRARY`], or a path.
     pub library: PathBuf,
+    pub settings: Settings,
     /// The same for an agent that has restarted, and different for any other.
     pub instance: u64,
     pub simulation: Option<Simulation>,
@@ -63,7 +64,7 @@ pub(crate) struct Shell {
     pub wrappers: HashMap<(LeaseId, Option<ProcessId>), WrapperLink>,
     pub adoptions: HashMap<LeaseId, oneshot::Sender<Result<Box<Lease>, Denial>>>,
     agent: Agent,
-    reader: std::sync::mpsc::Sender<Roster>,
+    reader: std::sync::mpsc::Sender<Errand>,
     refreshes: VecDeque<oneshot::Sender<()>>,
     watchers: BTreeMap<(LeaseId, ProcessId), AbortHandle>,
     last_busy: Tick,
@@ -82,7 +83,7 @@ impl Journal for Records {
 impl Agent {
     /// Loads the driver and takes up the recorded leases. It grants nothing until [`Self::stay_joined`] runs.
     pub async fn start(config: Config) -> Result<Agent, NoLibrary> {
-        let Config { node, instance, library, simulation, confined_to, records, users_records } = config;
+        let Config { node, instance, library, settings, simulation, confined_to, records, users_records } = config;
         let (jobs, inbox) = mpsc::unbounded_channel();
         let user = users::named(gpulease_host::own_uid()).await.name;
         let info = HostInfo {
@@ -93,7 +94,8 @@ impl Agent {
         };
         let agent =
             Agent { jobs, info: Arc::new(info), upstream: Arc::new(Mutex::new(Err("the agent is starting".into()))) };
-        let reader = agent.start_reader(Driver::new(library, node.clone())).await?;
+        let reader =
+            agent.start_reader(Driver::new(library, node.clone(), settings, records.dir().join("faults"))).await?;
 
         let found = recovery::recover(&records, &users_records, &node);
         let now = gpulease_host::now().tick;
@@ -120,17 +122,17 @@ impl Agent {
     }
 
     /// The driver gets a thread to itself, so that a call that hangs stops readings and nothing else.
-    async fn start_reader(&self, mut driver: Driver) -> Result<std::sync::mpsc::Sender<Roster>, NoLibrary> {
-        let (reader, rosters) = std::sync::mpsc::channel::<Roster>();
+    async fn start_reader(&self, mut driver: Driver) -> Result<std::sync::mpsc::Sender<Errand>, NoLibrary> {
+        let (reader, errands) = std::sync::mpsc::channel::<Errand>();
         let (loaded, load) = oneshot::channel();
         let agent = self.clone();
         std::thread::spawn(move || {
             loaded.send(driver.check_library()).ok();
             let mut wards_seen = Instant::now();
-            for roster in rosters {
-                let mut observation = attribution::observe(&mut driver, &roster);
+            for errand in errands {
+                let mut observation = attribution::observe(&mut driver, &errand);
                 if wards_seen.elapsed() >= WARDS_EVERY {
-                    (observation.wards, wards_seen) = (Some(roster.wards()), Instant::now());
+                    (observation.wards, wards_seen) = (Some(errand.roster.wards()), Instant::now());
                 }
                 agent.submit(move |shell, now| shell.core.on_observation(observation, now));
             }
@@ -213,7 +215,7 @@ impl Shell {
             Action::Send(message) => self.send(message.into()),
             Action::Tell(id, message) => self.tell(id, None, message),
             Action::TellGuest(id, guest, message) => self.tell(id, Some(guest), message),
-            Action::Read(roster) => _ = self.reader.send(roster),
+            Action::Read(errand) => _ = self.reader.send(errand),
             Action::Census(roster, leases) => {
                 let agent = self.agent.clone();
                 std::thread::spawn(move || {
@@ -223,6 +225,32 @@ impl Shell {
             }
             Action::Signal { process, owner, signal } => _ = process::signal(process, owner, signal),
             Action::Adopted(id, outcome) => _ = self.adoptions.remove(&id).map(|caller| caller.send(outcome)),
+            Action::Warn(process, uid, span) => {
+                let text = format!(
+                    "PID {} uses a GPU with no lease, and will be stopped in {}",
+                    process.pid,
+                    format_duration(span)
+                );
+                tracing::warn!(uid, "{text}");
+                process::tell_on_terminal(
+                    process,
+                    uid,
+                    &format!(
+                        "\r\ngpulease: {text}\r\n  hint: `gpulease adopt {} --mem SIZE` gives it one\r\n",
+                        process.pid
+                    ),
+                );
+            }
+            Action::Evict(process, uid, signal) => {
+                let sent = process::is_what_the_driver_means(process.pid) && process::signal(process, uid, signal);
+                tracing::warn!(
+                    pid = process.pid,
+                    uid,
+                    signal = signal.as_raw(),
+                    sent,
+                    "stopping a process that has no lease"
+                );
+            }
             Action::Refreshed => _ = self.refreshes.pop_front().map(|done| done.send(())),
         }
     }

@@ -1,6 +1,6 @@
 //! `ClusterService`.
 
-use gpulease_core::{LeaseId, NodeName, NodeStatus, Role, Token, TokenInfo};
+use gpulease_core::{DeviceSelector, LeaseId, NodeName, NodeStatus, Role, Token, TokenInfo};
 use gpulease_proto::v1::cluster_service_client::ClusterServiceClient as Service;
 use gpulease_proto::{required, to_role, try_list, v1};
 
@@ -23,6 +23,19 @@ impl Client {
     pub async fn remove_node(&self, name: &NodeName) -> Result<Vec<LeaseId>, Error> {
         let request = v1::RemoveNodeRequest { node: name.to_string() };
         Ok(try_list(answer(Service::new(self.connection()).remove_node(request)).await?.lease_ids)?)
+    }
+
+    /// With no `cards`, it is the whole node.
+    pub async fn set_drained(&self, name: &NodeName, cards: &[DeviceSelector], drained: bool) -> Result<(), Error> {
+        let (node, gpu_ids) = (name.to_string(), cards.iter().map(ToString::to_string).collect());
+        match drained {
+            true => answer(Service::new(self.connection()).drain_node(v1::DrainNodeRequest { node, gpu_ids }))
+                .await
+                .map(drop),
+            false => answer(Service::new(self.connection()).resume_node(v1::ResumeNodeRequest { node, gpu_ids }))
+                .await
+                .map(drop),
+        }
     }
 
     pub async fn create_token(

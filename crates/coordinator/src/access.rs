@@ -20,6 +20,8 @@ enum Need {
     /// Which leases is the ledger's to say.
     Lease,
     Admin,
+    /// An admin, or root on a host's socket. Which node is the handler's to check.
+    Node,
     Agent,
     /// The host's own service, which checks its callers by uid.
     Host,
@@ -32,6 +34,7 @@ fn need(path: &str) -> Option<Need> {
         }
         ("LeaseService", "Acquire" | "Renew" | "Resize" | "Release") => Need::Lease,
         ("ClusterService", "RemoveNode" | "CreateToken" | "ListTokens" | "RevokeToken") => Need::Admin,
+        ("ClusterService", "DrainNode" | "ResumeNode") => Need::Node,
         ("AgentService", "Join") => Need::Agent,
         ("HostService", _) => Need::Host,
         _ => return None,
@@ -45,6 +48,7 @@ fn check(need: Need, caller: &Caller) -> Result<(), Denial> {
             (matches!(role, None | Some(Role::Scheduler | Role::Admin)), "a scheduler's or admin's token")
         }
         (Need::Admin, _) => (caller.is_admin(), "an admin's token, or --state-dir on the coordinator's host"),
+        (Need::Node, _) => (caller.is_admin() || caller.as_user().uid == 0, "root on that host, or an admin's token"),
         (Need::Agent, role) => (role == Some(Role::Agent), "an agent's token"),
         (Need::Host, role) => (role.is_none(), "a host's Unix socket"),
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpulease_core::text::clean;
-use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Now, Reason, Terms, Ticket, User, WallTime};
+use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Now, Reason, Request, Terms, Ticket, User, WallTime};
 use gpulease_proto::{denied, from_duration, required, v1};
 use prost::Message;
 use tokio::sync::oneshot;
@@ -46,14 +46,11 @@ fn ticket(call: v1::AcquireRequest, caller: &Caller) -> Result<Ticket, Denial> {
         _ => user,
     };
     let (id, owner) = (LeaseId::from_random(fastrand::u64(..)), User { name, uid: User::NO_UID });
-    Ok(Ticket {
-        id,
-        owner,
-        node: None,
-        request: required(request, "request")?,
-        created_at: WallTime::default(),
-        terms: Some(terms),
-    })
+    let mut request = required::<_, Request>(request, "request")?.consistent()?;
+    if request.name.is_empty() {
+        request.name = "reserved".to_owned();
+    }
+    Ok(Ticket { id, owner, node: None, request, created_at: WallTime::default(), terms: Some(terms) })
 }
 
 impl Engine {
@@ -61,7 +58,7 @@ impl Engine {
     fn sight(&mut self, subject: Subject, caller: &Caller, patient: bool, now: Now) -> Result<Sighting, Denial> {
         let id = match subject {
             Subject::New(ticket) => {
-                self.ledger.acquire(Ticket { created_at: now.wall, ..*ticket }, now, &mut self.effects)?
+                self.ledger.acquire(Ticket { created_at: now.wall, ..*ticket }, caller, now, &mut self.effects)?
             }
             Subject::Known(id) => self.ledger.renew(id, None, caller, now, &mut self.effects).map_or(id, |_| id),
         };

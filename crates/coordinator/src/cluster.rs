@@ -1,12 +1,13 @@
 //! `ClusterService`.
 
 use gpulease_core::text::quoted;
-use gpulease_core::{NodeName, Reason, Role, TokenInfo};
+use gpulease_core::{Caller, DeviceSelector, NodeName, Reason, Role, TokenInfo};
 use gpulease_proto::v1::cluster_service_server::ClusterService;
 use gpulease_proto::{denied, from_role, list, optional_name, v1};
 use gpulease_store::{Change, StoredToken};
 use tonic::{Request, Response, Status};
 
+use crate::access::Identity;
 use crate::leases::Reply;
 use crate::paging::{MAX_NODES_PER_PAGE, page, page_start};
 use crate::{Certificates, Coordinator, keyring};
@@ -14,6 +15,25 @@ use crate::{Certificates, Coordinator, keyring};
 const MAX_NAME_BYTES: usize = 64;
 
 impl Coordinator {
+    async fn set_drained(&self, caller: Caller, node: &str, gpu_ids: &[String], drained: bool) -> Result<(), Status> {
+        let node: NodeName = node.parse().map_err(denied)?;
+        let cards: Vec<DeviceSelector> =
+            gpu_ids.iter().map(|id| id.parse()).collect::<Result<_, _>>().map_err(denied)?;
+        if !caller.is_admin() && !matches!(&caller, Caller::User { node: own, .. } if *own == node) {
+            return Err(denied(
+                Reason::WrongRole
+                    .because("root may drain and resume only its own host")
+                    .hint("it takes an admin's token"),
+            ));
+        }
+        self.ask(move |engine, now| {
+            engine.ledger.set_drained(&node, &cards, drained, now, &mut engine.effects)?;
+            tracing::warn!(%node, ?cards, by = caller.principal(), "{}", if drained { "drained" } else { "resumed" });
+            Ok(())
+        })
+        .await
+    }
+
     fn certificates(&self) -> Result<&Certificates, Status> {
         let portless = || {
             Reason::WrongState
@@ -46,6 +66,20 @@ impl ClusterService for Coordinator {
             Ok(Response::new(v1::RemoveNodeResponse { lease_ids }))
         })
         .await
+    }
+
+    async fn drain_node(&self, request: Request<v1::DrainNodeRequest>) -> Reply<v1::DrainNodeResponse> {
+        let v1::DrainNodeRequest { node, gpu_ids } = request.get_ref();
+        self.set_drained(Identity::of(&request)?.caller, node, gpu_ids, true)
+            .await
+            .map(|()| Response::new(v1::DrainNodeResponse {}))
+    }
+
+    async fn resume_node(&self, request: Request<v1::ResumeNodeRequest>) -> Reply<v1::ResumeNodeResponse> {
+        let v1::ResumeNodeRequest { node, gpu_ids } = request.get_ref();
+        self.set_drained(Identity::of(&request)?.caller, node, gpu_ids, false)
+            .await
+            .map(|()| Response::new(v1::ResumeNodeResponse {}))
     }
 
     async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Reply<v1::CreateTokenResponse> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use gpulease_core::{Denial, Lease, LeaseId, LeaseState, NodeName, Now, Tick};
+use gpulease_core::{Denial, Lease, LeaseId, LeaseState, NodeName, Now, Policy, Tick};
 use gpulease_ledger::{Effects, Ledger};
 use gpulease_proto::denied;
 use gpulease_store::{Change, Contents, Store, StoreError};
@@ -70,6 +70,7 @@ impl Coordinator {
     pub fn start(
         store: Store,
         contents: Contents,
+        policy: Policy,
         certificates: Option<Certificates>,
         clock: fn() -> Now,
     ) -> (Coordinator, oneshot::Receiver<StoreError>) {
@@ -78,7 +79,7 @@ impl Coordinator {
         let keyring = Keyring::default();
         contents.tokens.into_iter().for_each(|token| keyring.put(token));
         let engine = Engine {
-            ledger: Ledger::restore(contents.leases, contents.nodes, clock()),
+            ledger: Ledger::restore(contents.leases, contents.nodes, policy, clock()),
             effects: Effects::default(),
             changes: Vec::new(),
             agents: HashMap::new(),
@@ -111,6 +112,10 @@ impl Coordinator {
             engine.answers.push(Box::new(move || _ = answer.send(result)));
         });
         answered.await.map_err(|_| stopped())?.map_err(denied)
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.submit(|engine, now| engine.ledger.set_policy(policy, now, &mut engine.effects));
     }
 
     /// Returns once all that has happened so far is on disk.

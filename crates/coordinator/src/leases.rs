@@ -1,6 +1,6 @@
 //! `LeaseService`.
 
-use gpulease_core::{Caller, Denial, LeaseId, NodeName, Now, Reason, Terms};
+use gpulease_core::{Caller, Denial, Lease, LeaseId, NodeName, Now, Reason, Terms};
 use gpulease_ledger::Ledger;
 use gpulease_proto::v1::explain_request::Subject;
 use gpulease_proto::v1::lease_service_server::LeaseService;
@@ -37,19 +37,20 @@ impl LeaseService for Coordinator {
         if lease_ids.len() > MAX_RENEWALS {
             return Err(denied(Reason::Limit.because(format!("one call may renew {MAX_RENEWALS} leases at most"))));
         }
-        let ids: Vec<LeaseId> = gpulease_proto::try_list(lease_ids).map_err(denied)?;
+
         self.ask(move |engine, now| {
-            let renew = |id: LeaseId| {
-                let mut result = v1::renew_response::Result { lease_id: id.into(), ..Default::default() };
-                match engine.ledger.renew(id, ttl, &caller, now, &mut engine.effects) {
-                    Ok(late) => {
+            let renew = |lease_id: String| {
+                let id = lease_id.parse::<LeaseId>().map_err(Denial::from);
+                let mut result = v1::renew_response::Result { lease_id, ..Default::default() };
+                match id.and_then(|id| Ok((id, engine.ledger.renew(id, ttl, &caller, now, &mut engine.effects)?))) {
+                    Ok((id, late)) => {
                         (result.late, result.expires_at) = (late, engine.ledger.expires_at(id, now).map(to_timestamp))
                     }
                     Err(denial) => result.error = Some(denial.into()),
                 }
                 result
             };
-            Ok(Response::new(v1::RenewResponse { results: ids.into_iter().map(renew).collect() }))
+            Ok(Response::new(v1::RenewResponse { results: lease_ids.into_iter().map(renew).collect() }))
         })
         .await
     }
@@ -79,7 +80,13 @@ impl LeaseService for Coordinator {
                 |(_, lease)| lease.seats.len(),
                 |(arrival, _)| arrival.to_string(),
             );
-            let leases = leases.into_iter().map(|(_, lease)| engine.ledger.published(lease, now).into()).collect();
+            let waiting = leases.iter().any(|(_, lease)| lease.seats.is_empty());
+            let places = if waiting { engine.ledger.places(now) } else { Default::default() };
+            let placed = |lease: &Lease| Lease {
+                place: places.get(&lease.id()).copied(),
+                ..engine.ledger.published(lease, now)
+            };
+            let leases = leases.into_iter().map(|(_, lease)| placed(lease).into()).collect();
             Ok(Response::new(v1::ListResponse { leases, next_page_token }))
         })
         .await
@@ -127,7 +134,7 @@ fn explain(
         Some(Subject::Request(request)) => {
             let request: gpulease_core::Request = request.try_into()?;
             home.iter().chain(&request.nodes).try_for_each(|name| ledger.check_node(name))?;
-            return Ok(ledger.outlook(home.as_ref(), &caller.as_user(), &request, now).into());
+            return Ok(ledger.outlook(home.as_ref(), caller, &request, now).into());
         }
         Some(Subject::LeaseId(id)) => ledger.find(id.parse()?)?,
         Some(Subject::Latest(true)) => ledger.latest_of(caller).ok_or_else(|| {

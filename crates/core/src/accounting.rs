@@ -63,9 +63,14 @@ impl Account {
 
     /// The books with one lease and its use left out: `available` is then the most that it could have.
     pub fn without(lease: LeaseId, reading: &DeviceReading, claims: &[Claim]) -> Account {
+        Account::after(reading, claims, |other| other == lease)
+    }
+
+    /// The books once the leases that are `gone` have ended.
+    pub fn after(reading: &DeviceReading, claims: &[Claim], gone: impl Fn(LeaseId) -> bool) -> Account {
         let mut reading = reading.clone();
-        reading.usage.retain(|usage| usage.lease != lease);
-        Account::new(&reading, &claims.iter().copied().filter(|claim| claim.lease != lease).collect::<Vec<_>>())
+        reading.usage.retain(|usage| !gone(usage.lease));
+        Account::new(&reading, &claims.iter().copied().filter(|claim| !gone(claim.lease)).collect::<Vec<_>>())
     }
 
     /// The budget that `memory` stands for here, whether or not it fits.
@@ -109,12 +114,9 @@ mod tests {
 
     fn card(total: u64, reserved: u64) -> DeviceReading {
         DeviceReading::idle(Device {
-            uuid: "GPU-a".parse().unwrap(),
-            index: 0,
-            cuda_index: Some(0),
-            model: "T4".into(),
             total: Mib(total),
             reserved: Mib(reserved),
+            ..Device::new("GPU-a".parse().unwrap(), 0, "T4".into())
         })
     }
 
@@ -135,7 +137,7 @@ mod tests {
         let mut reading = card(24564, 450);
         let lease = claim(1, 8192);
         for (used, charged) in [(0, 8192), (6144, 8192), (20480, 20480)] {
-            reading.usage = vec![Usage { lease: lease.lease, used: Mib(used) }];
+            reading.usage = vec![Usage { lease: lease.lease, used: Mib(used), active: true }];
             assert_eq!(Account::new(&reading, &[lease]).leased, Mib(charged));
             assert_eq!(Account::new(&reading, &[]).leased, Mib(used), "on a card that is not its own");
         }
@@ -154,7 +156,8 @@ mod tests {
         let mut reading = card(8192, 0);
         reading.outside = Mib(1106);
         assert_eq!(Account::new(&reading, &[]).offer(Memory::All), None, "unlisted, so it may be a job");
-        let process = Outsider { pid: 1, user: "".into(), name: "".into(), used: Some(Mib(1106)), compute: false };
+        let process =
+            Outsider { pid: 1, user: "".into(), name: "".into(), used: Some(Mib(1106)), compute: false, stop_by: None };
         reading.outsiders = vec![process];
         assert_eq!(Account::new(&reading, &[]).offer(Memory::All), Some(Mib(8111 - 1106)));
         reading.outsiders[0].compute = true;

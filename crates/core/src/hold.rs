@@ -152,6 +152,8 @@ pub enum ToWrapper {
     Budget(Budget),
     NoGrowth,
     Overuse(Overuse),
+    /// The lease is idle while another waits, and will be ended after this long.
+    Idle(Duration),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::accounting::Claim;
 use crate::text::clean;
-use crate::{DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Mib, NodeName, Oom, Request, User, WallTime};
+use crate::{
+    Device, DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Mib, NodeName, Oom, Request, User, WallTime,
+};
 
 /// Who asked for what, and when. Only the size ever changes, by an estimate or a resize.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +85,9 @@ pub struct Seat {
     pub uuid: DeviceUuid,
     /// The card's NVML index at the time of the grant.
     pub index: u32,
+    /// Set for a MIG instance.
+    #[serde(default)]
+    pub instance: Option<u32>,
     pub budget: Mib,
     /// By the latest reading, and so not stored.
     #[serde(skip)]
@@ -95,7 +100,16 @@ pub struct Seat {
 
 impl Seat {
     pub fn new(node: NodeName, uuid: DeviceUuid, index: u32, budget: Mib) -> Seat {
-        Seat { node, uuid, index, budget, used: Mib::ZERO, peak: Mib::ZERO, freed: false }
+        Seat { node, uuid, index, instance: None, budget, used: Mib::ZERO, peak: Mib::ZERO, freed: false }
+    }
+
+    pub fn on(node: &NodeName, device: &Device, budget: Mib) -> Seat {
+        Seat { instance: device.instance, ..Seat::new(node.clone(), device.uuid.clone(), device.index, budget) }
+    }
+
+    /// See [`Device::label`].
+    pub fn label(&self) -> String {
+        crate::reading::label(self.index, self.instance)
     }
 
     pub fn measure(&mut self, used: Mib) {
@@ -149,6 +163,12 @@ pub enum EndReason {
     Overrun,
     /// Its TTL ran out, and it had no process or they have gone since.
     Expired,
+    /// A request of higher priority displaced it.
+    Preempted,
+    /// It sat idle while another waited, and the operator's policy ended it.
+    Idle,
+    /// An operator removed a node that it was on, or waited for.
+    NodeRemoved,
 }
 
 /// How a process ended.
@@ -173,7 +193,7 @@ impl Exit {
 impl EndReason {
     /// Whether the coordinator decided it, and not the job or its agent.
     pub fn is_ordered(self) -> bool {
-        self == EndReason::Released
+        matches!(self, EndReason::Released | EndReason::Preempted | EndReason::Idle)
     }
     pub fn as_str(self) -> &'static str {
         match self {
@@ -186,6 +206,9 @@ impl EndReason {
             EndReason::Failed => "failed",
             EndReason::Overrun => "overrun",
             EndReason::Expired => "expired",
+            EndReason::Preempted => "preempted",
+            EndReason::Idle => "idle",
+            EndReason::NodeRemoved => "node_removed",
         }
     }
 }
@@ -206,6 +229,11 @@ pub struct Lease {
     /// When its TTL runs out, for display.
     #[serde(skip)]
     pub expires_at: Option<WallTime>,
+    /// For display too: how long it has been idle, and a waiter's place in line.
+    #[serde(skip)]
+    pub idle: Option<Duration>,
+    #[serde(skip)]
+    pub place: Option<u32>,
     /// A waiter whose wrapper did not take up a grant, as after Ctrl-Z. It keeps its place, and is passed over.
     #[serde(default)]
     pub suspended: bool,
@@ -230,6 +258,8 @@ impl Lease {
             end_reason: None,
             offer: 0,
             expires_at: None,
+            idle: None,
+            place: None,
             suspended: false,
             unguarded: None,
             exit: None,

@@ -1,7 +1,11 @@
 //! What an agent and the coordinator say to each other. `proto/gpulease/v1/agent.proto` gives the rules.
 
+use std::time::Duration;
+
 use crate::hold::Growth;
-use crate::{Denial, DeviceUuid, EndReason, Exit, Lease, LeaseId, Memory, Mib, NodeName, Oom, Reading, Refusal, Wait};
+use crate::{
+    Denial, DeviceUuid, Drain, EndReason, Exit, Lease, LeaseId, Memory, Mib, NodeName, Oom, Reading, Refusal, Wait,
+};
 
 /// The version of the agent protocol that this build speaks.
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -14,6 +18,8 @@ pub struct Hello {
     /// The same for an agent that has restarted, and different for any other.
     pub instance: u64,
     pub cards: Vec<DeviceUuid>,
+    /// It has been told that something is out of service, and must hear if that is over.
+    pub drained: bool,
     /// Every lease that the agent holds or awaits, in order of arrival.
     pub leases: Vec<Lease>,
 }
@@ -81,4 +87,18 @@ pub enum ToAgent {
     Withdraw(LeaseId),
     /// The lease's TTL has run out, so it is to be closed once it has no process; or it has been renewed after all.
     Expiry(LeaseId, bool),
+    /// What is out of service, and the cards whose faults an operator has cleared.
+    Service(Drain, Vec<DeviceUuid>),
+    /// The lease is idle while another waits, and will be ended after this long.
+    Idle(LeaseId, Duration),
+    /// What to do about a process that computes with no lease.
+    Evict(u32, Eviction),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    /// It will be stopped after this long.
+    Warn(Duration),
+    Terminate,
+    Kill,
 }

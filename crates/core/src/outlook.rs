@@ -1,6 +1,6 @@
 //! Why a request starts, waits or can never fit.
 
-use crate::{DeviceStatus, LeaseId, Memory, Mib, NodeName, Seat};
+use crate::{DeviceStatus, Invalid, LeaseId, Memory, Mib, NodeName, Seat, WallTime};
 
 /// What would happen to a request now.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,12 +25,23 @@ pub struct Wait {
     pub node: Option<NodeName>,
     /// A few nodes that it may not go to and would start on now, with the most that a card there has available.
     pub elsewhere: Vec<(NodeName, Mib)>,
+    /// Whose quota is in the way, and how much of it is in use.
+    pub quota: Option<String>,
+    /// When the time limits of those in its way run out, if they all have one and it is next.
+    pub starts_by: Option<WallTime>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Obstacle {
-    /// Leases or outside use take the room.
+    /// Leases take the room.
     Room,
+    /// It would not fit even if every lease ended.
+    Outside,
+    Quota,
+    /// The room is kept for a request that has waited long, or has preempted others.
+    Reservation,
+    /// Leases that it displaces are being stopped.
+    Preempting,
     /// The host has no fresh reading.
     Stale,
     /// Too few of the suitable cards are in service.
@@ -52,6 +63,8 @@ impl Wait {
             starts_now: None,
             node: None,
             elsewhere: Vec::new(),
+            quota: None,
+            starts_by: None,
         }
     }
 }
@@ -60,6 +73,10 @@ impl Obstacle {
     pub fn as_str(self) -> &'static str {
         match self {
             Obstacle::Room => "room",
+            Obstacle::Outside => "outside",
+            Obstacle::Quota => "quota",
+            Obstacle::Reservation => "reservation",
+            Obstacle::Preempting => "preempting",
             Obstacle::Stale => "stale",
             Obstacle::Down => "down",
             Obstacle::NoCoordinator => "no_coordinator",
@@ -79,6 +96,8 @@ pub enum Refusal {
     TooLarge { cards: Vec<DeviceStatus> },
     /// Only `matching` of the nodes that it may go to could ever hold it. `largest` is the largest card that passes its filters.
     TooFewNodes { matching: u32, largest: Option<(NodeName, Box<DeviceStatus>)> },
+    /// The operator's policy does not allow it.
+    Policy(Invalid),
     /// Only the end of the lease in which the request was made could make room.
     Nested { parent: LeaseId, room: Option<Mib> },
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceUuid, LeaseId, Mib};
+use crate::{DeviceUuid, LeaseId, Mib, WallTime};
 
 /// A device takes no new lease on an older reading than this.
 pub const READING_MAX_AGE: Duration = Duration::from_secs(5);
@@ -22,6 +22,38 @@ pub struct Device {
     pub total: Mib,
     /// What the driver keeps for itself.
     pub reserved: Mib,
+    /// Set for a MIG instance, whose `index` is its card's.
+    #[serde(default)]
+    pub instance: Option<u32>,
+    /// How far it is from each of the host's cards, by index: 0 over NVLink, then from 1 to 6 through ever more of PCIe.
+    /// Empty if the driver does not say.
+    #[serde(default)]
+    pub distances: Vec<u8>,
+}
+
+impl Device {
+    /// A card of which nothing more is known yet.
+    pub fn new(uuid: DeviceUuid, index: u32, model: String) -> Device {
+        Device {
+            uuid,
+            index,
+            cuda_index: None,
+            model,
+            total: Mib::ZERO,
+            reserved: Mib::ZERO,
+            instance: None,
+            distances: Vec::new(),
+        }
+    }
+
+    /// As `--gpu-ids` takes it: `1`, or `0:1` for a MIG instance.
+    pub fn label(&self) -> String {
+        label(self.index, self.instance)
+    }
+}
+
+pub(crate) fn label(index: u32, instance: Option<u32>) -> String {
+    instance.map_or(index.to_string(), |instance| format!("{index}:{instance}"))
 }
 
 /// A process that uses a card and has no lease.
@@ -34,6 +66,8 @@ pub struct Outsider {
     pub used: Option<Mib>,
     /// False for a process that only draws, such as a desktop.
     pub compute: bool,
+    /// When the operator's policy will stop it.
+    pub stop_by: Option<WallTime>,
 }
 
 /// What one lease's processes hold on a card.
@@ -41,6 +75,8 @@ pub struct Outsider {
 pub struct Usage {
     pub lease: LeaseId,
     pub used: Mib,
+    /// They have computed lately, or may have.
+    pub active: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,6 +88,10 @@ pub struct DeviceReading {
     pub single_process: bool,
     /// Whether the driver says how much each process uses.
     pub attributable: bool,
+    /// Something has computed on it lately, or may have.
+    pub busy: bool,
+    /// It is drained, and the agent no longer has it open.
+    pub let_go: bool,
     pub usage: Vec<Usage>,
     /// All used memory that belongs to no live lease.
     pub outside: Mib,
@@ -67,6 +107,8 @@ impl DeviceReading {
             fault: None,
             single_process: false,
             attributable: true,
+            busy: false,
+            let_go: false,
             usage: Vec::new(),
             outside: Mib::ZERO,
             outsiders: Vec::new(),
@@ -75,6 +117,13 @@ impl DeviceReading {
 
     pub fn used_by(&self, lease: LeaseId) -> Mib {
         self.usage.iter().filter(|usage| usage.lease == lease).map(|usage| usage.used).sum()
+    }
+
+    /// False only if the lease holds nothing here, or is seen not to compute.
+    pub fn may_be_active(&self, lease: LeaseId) -> bool {
+        let listed =
+            self.usage.iter().filter(|usage| usage.lease == lease).map(|usage| usage.active).reduce(|a, b| a || b);
+        self.fault.is_some() || listed.unwrap_or(self.busy && (!self.attributable || self.anonymous() >= Mib(256)))
     }
 
     /// Outside use that may really be a lease's: unlisted, or listed under a PID that cannot be seen.

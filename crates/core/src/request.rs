@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::{clean, count, quoted};
 use crate::time::MAX_DURATION;
-use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName};
+use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName, Priority};
 
 /// The most GPUs in one lease, and the most entries in a list of cards.
 pub const MAX_GPUS: u32 = 64;
@@ -42,6 +42,13 @@ pub struct Request {
     pub visible: Option<Vec<DeviceSelector>>,
     pub model: Option<String>,
     pub name: String,
+    #[serde(default)]
+    pub project: Option<String>,
+    #[serde(default)]
+    pub priority: Priority,
+    /// A request of higher priority may displace it.
+    #[serde(default)]
+    pub preemptible: bool,
     pub time_limit: Option<Duration>,
     /// How long processes that the command leaves behind may keep the lease without holding GPU memory.
     pub linger: Duration,
@@ -72,6 +79,9 @@ impl Request {
             visible: None,
             model: None,
             name: String::new(),
+            project: None,
+            priority: Priority::Normal,
+            preemptible: false,
             time_limit: None,
             linger: Self::DEFAULT_LINGER,
             grace: Self::DEFAULT_GRACE,
@@ -103,7 +113,7 @@ impl Request {
         self.nodes.sort();
         self.nodes.dedup();
         if !(1..=MAX_NODES).contains(&self.node_count) || self.nodes.len() > MAX_NODES as usize {
-            return refuse(format!("a lease has from 1 to {MAX_NODES} nodes, and may list as many"), "ask for fewer");
+            return refuse(format!("a lease has from 1 to {MAX_NODES} nodes, and may list as many"), "try --nodes 1");
         }
         if !self.nodes.is_empty() && self.nodes.len() < self.node_count as usize {
             let cause = format!("{} nodes cannot come from a list of {}", self.node_count, self.nodes.len());
@@ -116,8 +126,8 @@ impl Request {
             let cause = format!("{} GPUs cannot come from a list of {}", self.gpus, count(self.gpu_ids.len(), "card"));
             return refuse(cause, "add cards to --gpu-ids, or lower --gpus");
         }
-        if self.name.len().max(self.model.as_ref().map_or(0, String::len)) > MAX_LABEL_BYTES {
-            return refuse(format!("a name or model may have {MAX_LABEL_BYTES} bytes at most"), "shorten it");
+        if self.model.iter().chain(&self.project).chain([&self.name]).any(|label| label.len() > MAX_LABEL_BYTES) {
+            return refuse(format!("a name, project or model may have {MAX_LABEL_BYTES} bytes at most"), "shorten it");
         }
         if self.time_limit == Some(Duration::ZERO) {
             return refuse("a time limit must be more than zero".into(), "leave --time out to run with no limit");
@@ -126,6 +136,8 @@ impl Request {
             return refuse("a duration is too long".into(), "the limit is 3650d");
         }
         self.name = clean(&self.name, MAX_LABEL_BYTES);
+        self.project =
+            self.project.map(|project| clean(&project, MAX_LABEL_BYTES)).filter(|project| !project.is_empty());
         self.model = self.model.map(|model| clean(&model, MAX_LABEL_BYTES));
         if self.model.as_deref().is_some_and(|model| words(model).is_empty()) {
             return refuse("the model has no letters or digits".into(), "give part of a card's name, such as A100");
@@ -133,10 +145,23 @@ impl Request {
         Ok(self)
     }
 
+    /// For a new request only, since a resize may pass `max_memory`.
+    pub fn consistent(self) -> Result<Request, Invalid> {
+        match (self.memory, self.max_memory) {
+            (Memory::Mib(size), Some(most)) if size > most => Err(Invalid::new(
+                format!("--max-mem {} is less than --mem {}", most.exact(), size.exact()),
+                "a lease starts at --mem and grows to --max-mem",
+            )),
+            _ => Ok(self),
+        }
+    }
+
     /// Whether the request's filters let it use this card.
     pub fn accepts(&self, device: &Device) -> bool {
-        let listed = |list: &[DeviceSelector], index: u32| list.iter().any(|entry| entry.selects(index, &device.uuid));
-        (self.gpu_ids.is_empty() || listed(&self.gpu_ids, device.index))
+        let listed = |list: &[DeviceSelector], index: u32| list.iter().any(|entry| entry.selects(index, device));
+        // A process can use only one MIG instance.
+        (self.gpus == 1 || device.instance.is_none())
+            && (self.gpu_ids.is_empty() || listed(&self.gpu_ids, device.index))
             && self.visible.as_deref().is_none_or(|visible| listed(visible, device.cuda_index.unwrap_or(device.index)))
             && self.accepts_model(&device.model)
     }
@@ -164,6 +189,8 @@ fn model_matches(wanted: &str, model: &str) -> bool {
 #[serde(rename_all = "snake_case")]
 pub enum DeviceSelector {
     Index(u32),
+    /// A MIG instance: its card's index, and its own on that card.
+    Instance(u32, u32),
     /// A UUID or, as CUDA allows, the start of one.
     Uuid(DeviceUuid),
 }
@@ -174,8 +201,11 @@ impl DeviceSelector {
         variable.split(',').map_while(|entry| entry.parse().ok()).take(MAX_GPUS as usize).collect()
     }
 
-    fn selects(&self, index: u32, uuid: &DeviceUuid) -> bool {
+    /// A card's index also picks each MIG instance on it.
+    pub fn selects(&self, index: u32, device: &Device) -> bool {
+        let uuid = &device.uuid;
         match self {
+            DeviceSelector::Instance(card, instance) => (*card, Some(*instance)) == (device.index, device.instance),
             DeviceSelector::Index(wanted) => *wanted == index,
             DeviceSelector::Uuid(start) => {
                 uuid.as_str().get(..start.as_str().len()).is_some_and(|own| own.eq_ignore_ascii_case(start.as_str()))
@@ -190,6 +220,11 @@ impl FromStr for DeviceSelector {
     fn from_str(text: &str) -> Result<DeviceSelector, Invalid> {
         let text = text.trim();
         let is_uuid = text.len() > 4 && ["GPU-", "MIG-"].iter().any(|tag| text.to_ascii_uppercase().starts_with(tag));
+        if let Some((Ok(card), Ok(instance))) =
+            text.split_once(':').map(|(card, instance)| (card.parse(), instance.parse()))
+        {
+            return Ok(DeviceSelector::Instance(card, instance));
+        }
         match text.parse() {
             Ok(index) => Ok(DeviceSelector::Index(index)),
             Err(_) if is_uuid => text.parse().map(DeviceSelector::Uuid),
@@ -206,6 +241,7 @@ impl fmt::Display for DeviceSelector {
         match self {
             DeviceSelector::Index(index) => index.fmt(f),
             DeviceSelector::Uuid(uuid) => uuid.fmt(f),
+            DeviceSelector::Instance(card, instance) => write!(f, "{card}:{instance}"),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! A picture of nodes and cards, for `status` and for explanations.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, LeaseId, Mib, NodeName, Outsider, WallTime};
+use crate::{Device, DeviceUuid, LeaseId, Mib, NodeName, Outsider, WallTime};
 
 /// What is stored of a node, so that it is known while its agent is away.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -10,6 +12,21 @@ pub struct KnownNode {
     pub name: NodeName,
     pub simulated: bool,
     pub devices: Vec<Device>,
+    #[serde(default)]
+    pub drain: Drain,
+}
+
+/// What an operator has taken out of service on a node.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drain {
+    pub whole: bool,
+    pub cards: BTreeSet<DeviceUuid>,
+}
+
+impl Drain {
+    pub fn covers(&self, card: &DeviceUuid) -> bool {
+        self.whole || self.cards.contains(card)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,6 +34,7 @@ pub struct NodeStatus {
     pub name: NodeName,
     /// Its agent is connected.
     pub up: bool,
+    pub drained: bool,
     pub simulated: bool,
     /// Why the driver as a whole cannot be used.
     pub driver_fault: Option<String>,
@@ -29,6 +47,7 @@ pub enum DeviceState {
     /// The latest reading is too old to grant on.
     Stale,
     Unavailable(String),
+    Drained,
 }
 
 impl DeviceState {
@@ -36,6 +55,7 @@ impl DeviceState {
         match self {
             DeviceState::Ready => "ready",
             DeviceState::Stale => "stale",
+            DeviceState::Drained => "drained",
             DeviceState::Unavailable(_) => "unavailable",
         }
     }
@@ -44,7 +64,8 @@ impl DeviceState {
     pub fn reason(&self) -> Option<&str> {
         match self {
             DeviceState::Ready => None,
-            DeviceState::Stale => Some("the driver has given no fresh reading"),
+            DeviceState::Drained => Some("an operator has taken it out of service"),
+            DeviceState::Stale => Some("its agent or the driver has given no fresh reading"),
             DeviceState::Unavailable(reason) => Some(reason),
         }
     }
@@ -56,6 +77,10 @@ pub struct DeviceStatus {
     pub state: DeviceState,
     pub single_process: bool,
     pub attributable: bool,
+    /// It is drained, and the agent no longer has it open.
+    pub let_go: bool,
+    /// The waiter for which it is being cleared.
+    pub reserved_for: Option<LeaseId>,
     pub capacity: Mib,
     pub leased: Mib,
     pub outside: Mib,

@@ -33,6 +33,9 @@ pub struct Tenancy {
     /// Each `gpulease exec`, and each process that a launcher has attached. Like the command, they never linger out.
     #[serde(default)]
     pub attached: Vec<ProcessId>,
+    /// Root has put processes in it, which need not be its owner's and may be signalled all the same.
+    #[serde(default)]
+    pub by_root: bool,
     /// In a user's record of a lease that has a TTL: until when it counts with no process.
     #[serde(default)]
     pub expires: Option<Tick>,
@@ -50,6 +53,7 @@ impl Tenancy {
             lingering: false,
             adopted: false,
             attached: Vec::new(),
+            by_root: false,
             expires: None,
         }
     }
@@ -61,6 +65,11 @@ impl Tenancy {
 
     pub fn processes(&self) -> impl Iterator<Item = ProcessId> {
         self.wrapper.into_iter().chain(self.job())
+    }
+
+    /// The uid whose processes a stop may signal. Zero is anyone's.
+    pub fn signals_as(&self) -> u32 {
+        if self.by_root { 0 } else { self.lease.ticket.owner.uid }
     }
 
     /// When the time limit runs out.

@@ -1,8 +1,12 @@
 //! `gpulease node`, `token` and `ca`.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use gpulease_client::Client;
 use gpulease_core::text::count;
 use gpulease_core::wording::Message;
-use gpulease_core::{Token, TokenInfo};
+use gpulease_core::{DeviceSelector, NodeName, Token, TokenInfo};
 use serde_json::{Value, json};
 
 use crate::cli::{DataArgs, NodeCommand, TokenCommand};
@@ -15,12 +19,71 @@ use crate::status::json::timestamp;
 pub async fn node(command: NodeCommand, site: &Site) -> Result<Exit, Failure> {
     let client = connect::as_admin(site).await?;
     match command {
+        NodeCommand::Drain { name, gpu, wait } => {
+            client.set_drained(&name, &gpu, true).await?;
+            report_drain(&client.patient(Duration::from_secs(30)), &name, &gpu, wait).await?;
+        }
+        NodeCommand::Resume { name, gpu } => {
+            client.set_drained(&name, &gpu, false).await?;
+            output::say(&Message::new(format!("{} is back in service", subject(&name, &gpu))));
+        }
         NodeCommand::Remove { name } => {
             let leases = client.remove_node(&name).await?;
             output::say(&Message::new(format!("removed node {name}, and ended {}", count(leases.len(), "lease"))));
         }
     }
     Ok(Exit::OK)
+}
+
+fn subject(name: &NodeName, cards: &[DeviceSelector]) -> String {
+    let cards: Vec<String> = cards.iter().map(ToString::to_string).collect();
+    if cards.is_empty() { format!("node {name}") } else { format!("GPU {} of node {name}", cards.join(",")) }
+}
+
+async fn report_drain(
+    client: &Client,
+    name: &NodeName,
+    selected: &[DeviceSelector],
+    wait: bool,
+) -> Result<(), Failure> {
+    let mut said = None;
+    loop {
+        let node = client
+            .nodes()
+            .await?
+            .into_iter()
+            .find(|node| node.name == *name)
+            .ok_or_else(|| Failure::failed(format!("node {name} has been removed")))?;
+        let cards = || {
+            node.devices.iter().filter(|card| {
+                selected.is_empty() || selected.iter().any(|it| it.selects(card.device.index, &card.device))
+            })
+        };
+        let leases = cards().flat_map(|card| &card.holders).map(|holder| holder.lease).collect::<BTreeSet<_>>().len();
+        // One MIG instance cannot be let go of without the rest of its card.
+        if leases == 0
+            && (!wait
+                || !node.up
+                || cards().all(|card| card.let_go || (card.device.instance.is_some() && !selected.is_empty())))
+        {
+            output::say(
+                &Message::new(format!("{} is drained", subject(name, selected)))
+                    .hint(format!("`gpulease node resume {name}` puts it back")),
+            );
+            return Ok(());
+        }
+        if leases > 0 && said.replace(leases) != Some(leases) {
+            output::say(&Message::new(format!(
+                "{} takes no new lease, and still has {}",
+                subject(name, selected),
+                count(leases, "lease")
+            )));
+        }
+        if !wait {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
 }
 
 fn described(token: &TokenInfo) -> Value {

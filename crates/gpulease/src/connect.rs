@@ -25,8 +25,17 @@ const ATTEMPTS: usize = 5;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// All that a background server gets of its starter's environment. Names that end in `_` are prefixes.
-const PASSED_ON: [&str; 7] =
-    ["LD_LIBRARY_PATH", "GPULEASE_IDLE_EXIT", "GPULEASE_NODE_NAME", "GPULEASE_SIM_DIR", "NVIDIA_", "NVML_", "__NVML_"];
+const PASSED_ON: [&str; 9] = [
+    "GPULEASE_EXCLUDE_GPUS",
+    "GPULEASE_UNIFIED_MEMORY",
+    "LD_LIBRARY_PATH",
+    "GPULEASE_IDLE_EXIT",
+    "GPULEASE_NODE_NAME",
+    "GPULEASE_SIM_DIR",
+    "NVIDIA_",
+    "NVML_",
+    "__NVML_",
+];
 
 /// What a background server that cannot start writes to its starter.
 #[derive(Serialize, Deserialize)]

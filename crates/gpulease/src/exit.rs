@@ -9,6 +9,7 @@ use crate::output;
 pub const USAGE: i32 = 2;
 pub const NEVER_FITS: i32 = 69;
 pub const NOT_GRANTED: i32 = 75;
+pub const PREEMPTED: i32 = 76;
 pub const TIME_LIMIT: i32 = 124;
 pub const FAILED: i32 = 125;
 pub const CANNOT_RUN: i32 = 126;

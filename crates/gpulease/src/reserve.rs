@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpulease_client::{Client, Error, Order};
 use gpulease_core::hold::HostInfo;
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{EndReason, Lease, LeaseState, NodeStatus, Reason, Request, Terms};
+use gpulease_core::{EndReason, Lease, LeaseState, NodeStatus, Obstacle, Reason, Request, Terms, format_duration};
 use gpulease_host::inherited::Inherited;
 use gpulease_host::process::LEASE_VARIABLE;
 use tokio::time::Instant;
@@ -36,9 +36,6 @@ pub async fn run(args: &ReserveArgs, site: &Site, inherited: &Inherited) -> Resu
         Some(host) => request.nodes = vec![host.node.clone()],
         // This shell's cards and lease say nothing about another host.
         None => (request.visible, request.parent) = (None, None),
-    }
-    if request.name.is_empty() {
-        request.name = "reserved".to_owned();
     }
     let simulated = host.as_ref().is_some_and(|host| host.simulation.is_some());
     if args.waiting.dry_run {
@@ -72,18 +69,31 @@ pub async fn run(args: &ReserveArgs, site: &Site, inherited: &Inherited) -> Resu
             tokio::time::timeout(WITHDRAWAL, withdraw).await.ok();
             return Ok(exit);
         }
-        Err(exit) => return Ok(exit),
+        Err(exit) => {
+            if progress.wait().is_some() {
+                voice.say(Message::new(format!(
+                    "the request may still be queued, and expires within {}",
+                    format_duration(ttl)
+                )));
+            }
+            return Ok(exit);
+        }
     };
     if host.as_ref().is_some_and(|host| lease.nodes().iter().eq([&host.node])) {
         notes::write(site, &lease, None)?;
     }
     let label = if simulated { " (simulated)" } else { "" };
     voice.say(Message::new(format!("lease {} has {}{label}", lease.id(), wording::placed(&lease.seats))));
-    output::print(&match (args.env, args.data.json) {
+    let printed = output::print(&match (args.env, args.data.json) {
         (true, _) => exports(&lease, host.as_ref(), &client.nodes().await.unwrap_or_default(), args.uuids),
         (_, true) => format!("{:#}\n", json::lease(&lease)),
         _ => format!("{}\n", lease.id()),
-    })
+    });
+    if printed.is_err() {
+        client.release(lease.id()).await.ok();
+        notes::amend(site, lease.id(), |note| note.expires = Some(Default::default()));
+    }
+    printed
 }
 
 async fn wait(
@@ -108,14 +118,20 @@ async fn wait(
         let over = give_up_at.is_some_and(|at| Instant::now() >= at);
         match answer {
             Ok((Lease { end_reason: Some(reason), .. }, _)) => {
-                let why = if reason == EndReason::Released { "was released" } else { "has ended" };
+                let why = match reason {
+                    EndReason::Released => "was released",
+                    EndReason::NodeRemoved => "lost a node that it needed",
+                    _ => "has ended",
+                };
                 return Err(Failure::new(
                     NOT_GRANTED,
                     Message::new(format!("the request {why} before it was granted")),
                 ));
             }
             Ok((lease, _)) if lease.state != LeaseState::Waiting => return Ok(lease),
-            Ok((_, Some(wait))) if over => return Err(gave_up(&order.request, patience, &wait)),
+            Ok((_, Some(wait))) if over && wait.obstacle != Obstacle::Preempting => {
+                return Err(gave_up(&order.request, patience, &wait));
+            }
             Ok((_, wait)) => {
                 lost = false;
                 wait.into_iter().for_each(|wait| progress.update(wait));
@@ -132,7 +148,7 @@ async fn wait(
             }
             Err(error) => return Err(error.into()),
         }
-        span = give_up_at.map_or(EXPLAIN_EVERY, |at| EXPLAIN_EVERY.min(at - Instant::now()));
+        span = give_up_at.filter(|_| !over).map_or(EXPLAIN_EVERY, |at| EXPLAIN_EVERY.min(at - Instant::now()));
     }
 }
 

@@ -65,9 +65,9 @@ fn explain(lease: &Lease, wait: Option<&Wait>, nodes: &[NodeStatus], now: WallTi
         (LeaseState::Granted, _) => format!("{subject} is granted, and no process has started in it."),
         _ => format!("{subject} is being granted."),
     };
-    let seats = lease.seats.iter().map(|seat| {
+    let seats = lease.seats.iter().filter(|seat| !seat.freed || !lease.holds_memory()).map(|seat| {
         let used = if lease.holds_memory() { format!(", {} in use", seat.used) } else { String::new() };
-        format!("GPU {} of {}: a budget of {}{used}, {} at its peak", seat.index, seat.node, seat.budget, seat.peak)
+        format!("GPU {} of {}: a budget of {}{used}, {} at its peak", seat.label(), seat.node, seat.budget, seat.peak)
     });
     let unguarded =
         lease.unguarded.iter().map(|why| format!("With no guard ({why}), an out-of-memory in the job cannot be seen."));
@@ -100,12 +100,15 @@ fn ending(lease: &Lease, reason: EndReason) -> String {
         (EndReason::Released, _) => "it was released".to_owned(),
         (EndReason::TimeLimit, _) => "its --time ran out".to_owned(),
         (EndReason::Cancelled, _) => "the request was withdrawn".to_owned(),
-        (EndReason::Refused, _) => format!("{} can never fit there", wording::wanted(&lease.ticket.request)),
+        (EndReason::Refused, _) => format!("{} could never be granted there", wording::wanted(&lease.ticket.request)),
         (EndReason::Lost, _) => {
             "its processes went away with no wrapper to say how, as after a SIGKILL or a reboot".to_owned()
         }
         (EndReason::Failed, _) => "gpulease could not start the job".to_owned(),
         (EndReason::Expired, _) => "its TTL ran out, and it had no process".to_owned(),
+        (EndReason::NodeRemoved, _) => "an operator removed a node that it needed".to_owned(),
+        (EndReason::Preempted, _) => "a request of higher priority displaced it".to_owned(),
+        (EndReason::Idle, _) => "it sat idle while another request waited".to_owned(),
         (EndReason::Overrun, _) => "it was stopped for overrunning".to_owned(),
     }
 }

@@ -83,6 +83,33 @@ pub fn has_gpu_open(pid: u32) -> bool {
     descriptors.filter_map(|it| std::fs::read_link(it.path()).ok()).any(|path| is_card(&path.to_string_lossy()))
 }
 
+/// Older drivers list the host's PIDs, which inside a container are other processes' numbers.
+pub fn is_what_the_driver_means(pid: u32) -> bool {
+    const FIRST_NAMESPACE: &str = "pid:[4026531836]";
+    has_gpu_open(pid) || std::fs::read_link("/proc/self/ns/pid").is_ok_and(|own| own.as_os_str() == FIRST_NAMESPACE)
+}
+
+/// Writes to a process's stderr if that is a pseudo-terminal of its user's, and to nothing else.
+pub fn tell_on_terminal(process: ProcessId, uid: u32, text: &str) -> Option<()> {
+    use rustix::fs::{FileType, Mode, OFlags, fstat, major, open};
+    use std::os::fd::AsRawFd;
+    // It is looked at before it is opened, since opening some devices acts on them.
+    let unopened = open(format!("/proc/{}/fd/2", process.pid), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let is_own_terminal = |it: &rustix::fs::Stat| {
+        FileType::from_raw_mode(it.st_mode) == FileType::CharacterDevice
+            && (136..=143).contains(&major(it.st_rdev))
+            && it.st_uid == uid
+    };
+    fstat(&unopened).ok().filter(is_own_terminal).and(find(process))?;
+    let flags = OFlags::WRONLY | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::io::write(
+        open(format!("/proc/self/fd/{}", unopened.as_raw_fd()), flags, Mode::empty()).ok()?,
+        text.as_bytes(),
+    )
+    .ok()
+    .map(drop)
+}
+
 /// Finds the child of `parent` that a process in another PID namespace knows as `child`.
 pub fn child_of(parent: u32, child: ProcessId) -> Option<ProcessId> {
     if find(child).is_some_and(|info| info.parent == parent) || (is_hidden(parent) && is_hidden(child.pid)) {

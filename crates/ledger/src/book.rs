@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map};
 use std::ops::Bound;
 
 use gpulease_core::accounting::Claim;
-use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Seat, Tick, User};
+use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Now, Priority, Seat, Tick, User};
 
 use crate::lines::Lines;
 use crate::node::Node;
+use crate::shares::Shares;
 
 /// How many ended leases are kept.
 pub const HISTORY_LIMIT: usize = 5000;
@@ -29,12 +30,21 @@ pub(crate) struct Entry {
     pub admitted: BTreeSet<NodeName>,
     /// When its TTL runs out. `None` if it has none, or it has.
     pub expiry: Option<Tick>,
+    /// It has lost a node, and cannot be renewed.
+    pub lapsed: bool,
+    /// When it began to wait or, once it holds memory, to do that.
+    pub since: Tick,
+    pub held: bool,
+    /// When it was last seen to compute, and when it was warned for not doing so.
+    pub active_at: Tick,
+    pub warned_at: Option<Tick>,
 }
 
 impl Entry {
-    fn new(arrival: u64, lease: Lease) -> Entry {
+    pub fn new(arrival: u64, lease: Lease) -> Entry {
         let vetted = lease.ticket.terms.is_some();
         Entry {
+            lapsed: lease.seats.iter().any(|seat| seat.freed),
             arrival,
             lease,
             vetted,
@@ -43,6 +53,10 @@ impl Entry {
             resize: None,
             admitted: BTreeSet::new(),
             expiry: None,
+            since: Tick::default(),
+            held: false,
+            active_at: Tick::default(),
+            warned_at: None,
         }
     }
 
@@ -74,6 +88,9 @@ pub(crate) struct Book {
     pub nodes: BTreeMap<NodeName, Node>,
     pub live: BTreeMap<u64, LeaseId>,
     pub lines: Lines,
+    pub shares: Shares,
+    /// The preemptible leases that hold memory and are not ending, weakest first.
+    pub preemptible: BTreeSet<(Priority, LeaseId)>,
     pub expiries: BTreeSet<(Tick, LeaseId)>,
     pub keys: BTreeMap<(String, String), LeaseId>,
     /// Ended leases, oldest first.
@@ -85,6 +102,8 @@ pub(crate) struct Book {
     /// Work for the next settling: nodes whose books have changed, and waiters to size or vet.
     pub touched: BTreeSet<NodeName>,
     pub to_review: BTreeSet<LeaseId>,
+    /// Leases that have just come, or just been admitted.
+    unstamped: Vec<LeaseId>,
     last_arrival: u64,
 }
 
@@ -98,11 +117,24 @@ pub(crate) fn prune<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, take_out_and_is
 }
 
 impl Book {
-    pub fn restore(&mut self, mut records: Vec<(u64, Lease)>) {
+    /// The wall clock carries ages across the restart.
+    pub fn restore(&mut self, mut records: Vec<(u64, Lease)>, now: Now) {
         records.sort_by_key(|(arrival, lease)| (lease.ended_at, *arrival));
         for (arrival, lease) in records {
             self.last_arrival = self.last_arrival.max(arrival);
-            self.add(Entry::new(arrival, lease));
+            let age = now.wall.since(lease.started_at.unwrap_or(lease.ticket.created_at));
+            if lease.started_at.is_some() {
+                self.shares.recall(&lease, (age, now.wall.since(lease.ended_at.unwrap_or(now.wall))), now.tick);
+            }
+            let held = lease.holds_memory();
+            self.add(Entry { since: now.tick.before(age), held, active_at: now.tick, ..Entry::new(arrival, lease) });
+        }
+    }
+
+    /// Notes the time for the leases that an event has just brought or admitted.
+    pub fn stamp(&mut self, now: Tick) {
+        for id in self.unstamped.drain(..) {
+            self.entries.entry(id).and_modify(|entry| (entry.since, entry.active_at) = (now, now));
         }
     }
 
@@ -158,6 +190,7 @@ impl Book {
             None => {
                 self.last_arrival += 1;
                 self.add(Entry::new(self.last_arrival, lease));
+                self.unstamped.push(id);
             }
         }
         changed.insert(id);
@@ -182,6 +215,13 @@ impl Book {
         self.unindex(&entry);
         change(&mut entry);
         entry.expiry.take_if(|_| entry.lease.state >= LeaseState::Ending);
+        // An offer that is declined, or a grant that is not taken up, leaves a waiter its age.
+        if entry.lease.state >= LeaseState::Granted
+            && (entry.lease.ticket.terms.is_some() || entry.lease.started_at.is_some())
+            && !std::mem::replace(&mut entry.held, true)
+        {
+            self.unstamped.push(id);
+        }
         self.index(&entry);
         self.entries.insert(id, entry);
     }
@@ -205,6 +245,10 @@ impl Book {
             return;
         }
         self.live.insert(entry.arrival, id);
+        self.shares.count(entry, true);
+        if lease.ticket.request.preemptible && lease.holds_memory() && lease.state != LeaseState::Ending {
+            self.preemptible.insert((lease.ticket.request.priority, id));
+        }
         self.expiries.extend(entry.expiry.map(|at| (at, id)));
         for (seat, claim) in entry.claims() {
             self.touch(&seat.node).claims.entry(seat.uuid.clone()).or_default().push(claim);
@@ -233,6 +277,8 @@ impl Book {
             return;
         }
         self.live.remove(&entry.arrival);
+        self.shares.count(entry, false);
+        self.preemptible.remove(&(lease.ticket.request.priority, id));
         entry.expiry.map(|at| self.expiries.remove(&(at, id)));
         for (seat, _) in entry.claims() {
             prune(&mut self.touch(&seat.node).claims, seat.uuid.clone(), |claims| {
@@ -251,14 +297,20 @@ impl Book {
     }
 
     /// Copies a node's latest reading into the seats of its leases. Readings are not stored, so nothing is marked changed.
-    pub fn measure(&mut self, name: &NodeName) {
+    pub fn measure(&mut self, name: &NodeName, now: Tick) {
         let Some(node) = self.nodes.get(name) else { return };
         for card in node.reading.iter().flat_map(|reading| &reading.devices) {
             for claim in node.claims_on(&card.device.uuid) {
-                let seats = self.entries.get_mut(&claim.lease).into_iter().flat_map(|entry| &mut entry.lease.seats);
-                seats
+                let Some(entry) = self.entries.get_mut(&claim.lease) else { continue };
+                entry
+                    .lease
+                    .seats
+                    .iter_mut()
                     .filter(|seat| seat.uuid == card.device.uuid)
                     .for_each(|seat| seat.measure(card.used_by(claim.lease)));
+                if !node.is_fresh(now) || card.may_be_active(claim.lease) {
+                    entry.active_at = now;
+                }
             }
         }
     }

@@ -1,18 +1,22 @@
-//! Why a request waits, or never could start.
+//! Why a request waits.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
-use gpulease_core::accounting::{Account, Claim};
+use gpulease_core::accounting::Account;
 use gpulease_core::link::ToAgent;
 use gpulease_core::{
-    LeaseId, LeaseState, Memory, Mib, NodeName, Now, Obstacle, Outlook, Refusal, Request, Tick, User, Wait,
+    Caller, Lease, LeaseId, LeaseState, Memory, Mib, NodeName, Now, Obstacle, Outlook, Refusal, Request, Tick, Ticket,
+    Wait, WallTime,
 };
 
-use crate::estimate::estimate;
-use crate::lines::Shape;
+use crate::book::Entry;
+use crate::lines::{Line, Shape};
 use crate::node::{Card, Node};
+use crate::placement::Access;
+use crate::queue::Rank;
 use crate::{Effects, Ledger};
 
 /// A busy queue changes faster than anyone reads, so explanations are refreshed no more often than this.
@@ -21,57 +25,93 @@ const EXPLAIN_EVERY: Duration = Duration::from_millis(500);
 /// Less than this would not hold a CUDA context, so it is not worth suggesting.
 const SMALLEST_SUGGESTION: Mib = Mib(256);
 
-/// How far up a chain of nested leases is followed.
-const MAX_NESTING: usize = 32;
-
 /// How many other nodes with room are mentioned.
 const MENTIONED: usize = 2;
 
 impl Ledger {
     /// What would happen to this request now, if it were made on `home` or, with none, to the coordinator.
-    pub fn outlook(&self, home: Option<&NodeName>, user: &User, request: &Request, now: Now) -> Outlook {
-        let request = Request { memory: self.sized(user, request, home, now.tick), ..request.clone() };
+    pub fn outlook(&self, home: Option<&NodeName>, caller: &Caller, request: &Request, now: Now) -> Outlook {
+        let (user, may_be_high) = (&caller.as_user(), self.may_be_high(caller));
+        let mut request = Request { memory: self.sized(user, request, home, now.tick), ..request.clone() };
+        let placed = Shape::new(&request, home).request;
+        let allowed = self.apply_policy(&user.name, may_be_high, &mut request, &placed);
         let shape = Shape::new(&request, home);
-        let refusal = match home.and_then(|home| self.book.node(home)) {
+        let refusal = allowed.err().map(Refusal::Policy).or_else(|| match home.and_then(|home| self.book.node(home)) {
             Some(node) => self.refusal_on(node, &request, now.tick),
             None => self.refusal_anywhere(&shape.request, now.tick),
+        });
+        // It is not in the book, so no lease has its id.
+        let ticket = Ticket {
+            id: LeaseId::from_random(0),
+            owner: user.clone(),
+            node: home.cloned(),
+            request,
+            created_at: now.wall,
+            terms: None,
         };
-        match (refusal, self.place(&shape.request, now.tick)) {
+        let entry = Entry::new(u64::MAX, Lease::waiting(ticket));
+        let seats = self
+            .allowance_of(&entry)
+            .ok()
+            .and_then(|most| self.place(&shape.request, Access { through: None, most }, now.tick));
+        match (refusal, seats) {
             (Some(refusal), _) => Outlook::Never(refusal),
             (None, Some(seats)) => Outlook::Starts(seats),
-            (None, None) => Outlook::Waits(self.explain(&shape, self.place_in_line(&shape, u64::MAX), now.tick)),
+            (None, None) => Outlook::Waits(self.explain(&entry, self.place_in_line(&entry, now.tick), now.tick)),
         }
     }
 
     /// Why a lease waits, if it does.
     pub fn wait_of(&self, id: LeaseId, now: Now) -> Option<Wait> {
         let entry = self.book.entry(id).filter(|entry| entry.lease.state == LeaseState::Waiting)?;
-        let shape = Shape::of(entry);
-        Some(self.explain(&shape, self.place_in_line(&shape, entry.arrival), now.tick))
+        Some(self.explain(entry, self.place_in_line(entry, now.tick), now.tick))
     }
 
-    /// Counts the earlier waiters that may want the same nodes.
-    fn place_in_line(&self, shape: &Shape, arrival: u64) -> usize {
-        let rivals = self
-            .book
-            .lines
-            .all()
-            .filter(|(other, _)| other.home().zip(shape.home()).is_none_or(|(theirs, ours)| theirs == ours));
-        1 + rivals.map(|(_, line)| line.range(..arrival).count()).sum::<usize>()
+    /// Counts those ahead that may want the same nodes.
+    fn place_in_line(&self, entry: &Entry, now: Tick) -> u32 {
+        let (shape, (priority, standing, arrival)) = (Shape::of(entry), self.rank(entry, now));
+        let rivals: Vec<&Line> = match shape.home() {
+            Some(home) => {
+                self.book.lines.within(home, Mib(u64::MAX)).flat_map(|other| self.book.lines.parties(other)).collect()
+            }
+            None => self.book.lines.all().map(|(_, line)| line).collect(),
+        };
+        let ahead = |line: &Line| {
+            let first = line.values().next().map(|id| self.rank(&self.book.entries[id], now));
+            match first
+                .map(|(their_priority, their_standing, _)| (their_priority, their_standing).cmp(&(priority, standing)))
+            {
+                Some(Ordering::Less) => line.len(),
+                Some(Ordering::Equal) => line.range(..arrival).count(),
+                _ => 0,
+            }
+        };
+        1 + rivals.into_iter().map(ahead).sum::<usize>() as u32
+    }
+
+    /// Every waiter's place, as [`Self::wait_of`] gives it.
+    pub fn places(&self, now: Now) -> BTreeMap<LeaseId, u32> {
+        let waiters = self.book.lines.all().flat_map(|(shape, line)| {
+            line.values().map(move |id| (self.rank(&self.book.entries[id], now.tick), *id, shape.home()))
+        });
+        let mut waiters: Vec<_> = waiters.collect();
+        waiters.sort();
+        let mut ahead: BTreeMap<Option<&NodeName>, u32> = BTreeMap::new();
+        let place = |((_, id, home), all): ((Rank, LeaseId, _), u32)| {
+            let own = *ahead.entry(home).and_modify(|count| *count += 1).or_insert(1);
+            (id, if home.is_some() { own + ahead.get(&None).unwrap_or(&0) } else { all })
+        };
+        waiters.into_iter().zip(1..).map(place).collect()
     }
 
     /// Tells a node's wrappers what has changed about their waits.
     pub(crate) fn explain_waits(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
         let Some(node) = self.book.nodes.get(name).filter(|node| node.up && !node.queue.is_empty()) else { return };
         let refresh = now.tick.since(node.explained_at) >= EXPLAIN_EVERY;
-        let due = node
-            .queue
-            .values()
-            .map(|id| &self.book.entries[id])
-            .zip(1..)
-            .filter(|(entry, _)| refresh || entry.told.is_none());
-        let waits: Vec<(LeaseId, Wait)> =
-            due.map(|(entry, place)| (entry.lease.id(), self.explain(&Shape::of(entry), place, now.tick))).collect();
+        let due = node.queue.values().map(|id| &*self.book.entries[id]).filter(|entry| refresh || entry.told.is_none());
+        let waits: Vec<(LeaseId, Wait)> = due
+            .map(|entry| (entry.lease.id(), self.explain(entry, self.place_in_line(entry, now.tick), now.tick)))
+            .collect();
         self.book.nodes.get_mut(name).filter(|_| refresh).into_iter().for_each(|node| node.explained_at = now.tick);
         for (id, wait) in waits {
             let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&wait);
@@ -81,107 +121,56 @@ impl Ledger {
         }
     }
 
-    /// The request's size: its own, or under `--mem auto` an estimate, if any card could hold that.
-    pub(crate) fn sized(&self, user: &User, request: &Request, home: Option<&NodeName>, now: Tick) -> Memory {
-        if !request.auto {
-            return request.memory;
-        }
-        let memory = estimate(self.book.runs_of(user, &request.name));
-        let shape = Shape::new(&Request { memory, ..request.clone() }, home);
-        if self.refusal_anywhere(&shape.request, now).is_none() { memory } else { Memory::All }
-    }
-
-    fn candidates<'a>(&'a self, request: &'a Request) -> impl Iterator<Item = &'a Node> {
-        let any = self
-            .book
-            .nodes
-            .values()
-            .take_while(|_| request.nodes.is_empty())
-            .filter(|node| self.may_go_to(request, node));
-        any.chain(request.nodes.iter().filter_map(|name| self.book.node(name)))
-    }
-
-    /// Why no node that has ever joined, and that the request may go to, would hold it.
-    pub(crate) fn refusal_anywhere(&self, request: &Request, now: Tick) -> Option<Refusal> {
-        let wanted = request.node_count as usize;
-        let matching = self.candidates(request).filter(|node| node.could_ever_hold(request)).take(wanted).count();
-        (matching < wanted).then(|| {
-            let cards =
-                self.candidates(request).flat_map(|node| node.cards(now).into_iter().map(move |card| (node, card)));
-            let suitable =
-                cards.filter(|(_, card)| card.account.capacity > Mib::ZERO && request.accepts(&card.reading.device));
-            let largest = suitable.min_by_key(|(_, card)| Reverse(card.account.capacity));
-            Refusal::TooFewNodes {
-                matching: matching as u32,
-                largest: largest.map(|(node, card)| (node.name.clone(), Box::new(card.status(&self.book)))),
-            }
-        })
-    }
-
-    /// Why no amount of waiting would start this request on this node, if that is so.
-    pub(crate) fn refusal_on(&self, node: &Node, request: &Request, now: Tick) -> Option<Refusal> {
-        let (reading, book) = (node.reading.as_ref()?, &self.book);
-        if reading.driver_fault.is_some() || reading.devices.is_empty() {
-            let cause = reading.driver_fault.clone().unwrap_or_else(|| "the NVIDIA driver reports no GPU".to_owned());
-            return Some(Refusal::NoGpu { cause });
-        }
-        let (cards, gpus) = (node.cards(now), request.gpus as usize);
-        let mut suitable: Vec<&Card> = cards
-            .iter()
-            .filter(|card| card.account.capacity > Mib::ZERO && request.accepts(&card.reading.device))
-            .collect();
-        if suitable.len() < gpus {
-            let cards = cards.iter().map(|card| card.status(book)).collect();
-            return Some(Refusal::TooFew { matching: suitable.len() as u32, cards });
-        }
-        if !node.could_ever_hold(request) {
-            suitable.sort_by_key(|card| Reverse(card.account.capacity));
-            return Some(Refusal::TooLarge { cards: suitable.iter().map(|card| card.status(book)).collect() });
-        }
-        let parent = request.parent?;
-        let ancestors: Vec<LeaseId> = std::iter::successors(Some(parent), |id| book.lease(*id)?.ticket.request.parent)
-            .take(MAX_NESTING)
-            .collect();
-        let beside_ancestors = |card: &&Card| {
-            let claims: Vec<Claim> =
-                card.claims.iter().copied().filter(|claim| ancestors.contains(&claim.lease)).collect();
-            Account::at_best(card.reading, &claims)
-        };
-        let accounts: Vec<Account> = suitable.iter().map(beside_ancestors).collect();
-        let enough = accounts.iter().filter_map(|account| account.offer(request.memory)).count() >= gpus;
-        (!enough).then(|| Refusal::Nested { parent, room: room(accounts.iter(), gpus) })
-    }
-
-    fn explain(&self, shape: &Shape, place: usize, now: Tick) -> Wait {
+    fn explain(&self, entry: &Entry, place: u32, now: Tick) -> Wait {
+        let (shape, id) = (&Shape::of(entry), entry.lease.id());
         let (request, gpus) = (&shape.request, shape.request.gpus as usize);
         let room_on = |node: &Node| {
             room(
-                node.cards(now).iter().filter(|card| request.accepts(&card.reading.device)).map(|card| &card.account),
+                node.cards(now)
+                    .iter()
+                    .filter(|card| request.accepts(&card.reading.device))
+                    .map(|card| card.account_for(Some(id))),
                 gpus,
             )
         };
         // Of a request for several nodes, the last node to be found is the one in the way.
         let mut nodes: Vec<&Node> =
             self.candidates(request).filter(|node| shape.home().is_some() || node.could_ever_hold(request)).collect();
-        nodes.sort_by_cached_key(|node| (Reverse(room_on(node)), !node.is_fresh(now)));
+        let own = |node: &Node| node.reserved.values().any(|(holder, _)| *holder == id);
+        nodes.sort_by_cached_key(|node| (!own(node), Reverse(room_on(node)), !node.is_fresh(now)));
         let node = nodes.get(request.node_count as usize - 1);
         let cards = node.map(|node| node.cards(now)).unwrap_or_default();
 
         let mut suitable: Vec<&Card> = cards.iter().filter(|card| request.accepts(&card.reading.device)).collect();
         // A card that is too small is never the closest, however empty.
         suitable.retain(|card| !matches!(request.memory, Memory::Mib(size) if size > card.account.capacity));
-        suitable.sort_by_key(|card| (card.reading.fault.is_some(), Reverse(card.account.available)));
+        let clearable = suitable.iter().filter(|card| card.budget_after(request, |_| true).is_some()).count() >= gpus;
+        let starts_by =
+            (place == 1 || self.reservations.contains_key(&id)).then(|| self.starts_by(&suitable, request)).flatten();
+        suitable.sort_by_key(|card| {
+            (
+                card.is_out_of_service(),
+                card.reserved.is_none_or(|(holder, _)| holder != id),
+                Reverse(card.account.available),
+            )
+        });
         suitable.truncate(gpus);
+        let quota = self.allowance_of(entry).err();
+        let kept = suitable.iter().any(|card| card.reserved.is_some_and(|(holder, _)| holder != id));
         let obstacle = match node {
             Some(node) if !node.up => Obstacle::Down,
             Some(node) if !node.is_fresh(now) => Obstacle::Stale,
-            _ if suitable.len() < gpus || suitable.iter().any(|card| card.reading.fault.is_some()) => {
-                Obstacle::Unavailable
-            }
+            _ if quota.is_some() => Obstacle::Quota,
+            _ if self.reservations.get(&id).is_some_and(|it| it.preempting.is_some()) => Obstacle::Preempting,
+            _ if suitable.len() < gpus || suitable.iter().any(|card| card.is_out_of_service()) => Obstacle::Unavailable,
+            _ if !clearable => Obstacle::Outside,
+            _ if kept => Obstacle::Reservation,
             _ => Obstacle::Room,
         };
         Wait {
-            place: place as u32,
+            place,
+            quota,
+            starts_by: starts_by.filter(|_| obstacle == Obstacle::Room && request.node_count == 1),
             memory: request.memory,
             obstacle,
             closest: suitable.iter().map(|card| card.status(&self.book)).collect(),
@@ -191,9 +180,28 @@ impl Ledger {
         }
     }
 
+    /// When time limits alone will have cleared enough cards.
+    fn starts_by(&self, cards: &[&Card], request: &Request) -> Option<WallTime> {
+        let ends_by = |id: LeaseId| self.book.lease(id)?.ends_by();
+        let cleared = |card: &&Card| {
+            let mut times: Vec<WallTime> =
+                card.claims.iter().filter_map(|claim| ends_by(claim.lease)).chain([WallTime(0)]).collect();
+            times.sort();
+            times
+                .into_iter()
+                .find(|time| card.budget_after(request, |id| ends_by(id).is_some_and(|end| end <= *time)).is_some())
+        };
+        let mut times: Vec<WallTime> = cards.iter().filter_map(cleared).collect();
+        times.sort();
+        times.get(request.gpus as usize - 1).copied().filter(|time| *time > WallTime(0))
+    }
+
     fn elsewhere(&self, request: &Request, home: &NodeName, now: Tick) -> Vec<(NodeName, Mib)> {
         let anywhere = Request { nodes: Vec::new(), gpu_ids: Vec::new(), visible: None, ..request.clone() };
-        let fits = self.best_fits(&anywhere, MENTIONED + 1, now).into_iter().map(|fit| fit.seats[0].node.clone());
+        let fits = self
+            .best_fits(&anywhere, Access::COMMON, MENTIONED + 1, now)
+            .into_iter()
+            .map(|fit| fit.seats[0].node.clone());
         let most = |node: NodeName| {
             let cards = self.book.nodes[&node].cards(now);
             (
@@ -211,7 +219,7 @@ impl Ledger {
 }
 
 /// The largest size that `gpus` of these cards each have available.
-fn room<'a>(accounts: impl Iterator<Item = &'a Account>, gpus: usize) -> Option<Mib> {
+pub(crate) fn room(accounts: impl Iterator<Item = Account>, gpus: usize) -> Option<Mib> {
     let mut sizes: Vec<Mib> = accounts.map(|account| account.available).collect();
     sizes.sort_by_key(|size| Reverse(*size));
     sizes.get(gpus - 1).copied().filter(|size| *size >= SMALLEST_SUGGESTION)

@@ -23,8 +23,10 @@ impl Ledger {
             assert_eq!(book.live.get(&entry.arrival), Some(id));
             if lease.state == LeaseState::Waiting {
                 assert!(lease.seats.is_empty(), "{lease:?}");
-                let line = book.lines.get(&Shape::of(entry));
-                assert_eq!(line.and_then(|line| line.get(&entry.arrival)), Some(id).filter(|_| !lease.suspended));
+                assert_eq!(
+                    book.lines.parties(&Shape::of(entry)).find_map(|line| line.get(&entry.arrival)),
+                    Some(id).filter(|_| !lease.suspended)
+                );
                 assert!(lease.ticket.node.iter().all(|home| book.nodes[home].queue.get(&entry.arrival) == Some(id)));
                 assert_eq!(entry.expiry.is_some(), lease.ticket.terms.is_some(), "{lease:?}");
                 (waiters, in_line) =
@@ -51,6 +53,14 @@ impl Ledger {
         assert_eq!(book.nodes.values().flat_map(|node| node.claims.values()).map(Vec::len).sum::<usize>(), seats);
         assert_eq!(book.live.len() + book.history.len(), book.entries.len());
         assert!(book.history.len() <= HISTORY_LIMIT);
+        for (id, reservation) in &self.reservations {
+            assert_eq!(book.entries[id].lease.state, LeaseState::Waiting);
+            assert!(reservation.seats.iter().all(|seat| book.nodes[&seat.node].reserved[&seat.uuid].0 == *id));
+        }
+        assert_eq!(
+            book.nodes.values().map(|node| node.reserved.len()).sum::<usize>(),
+            self.reservations.values().map(|it| it.seats.len()).sum::<usize>()
+        );
         assert_eq!(book.lines.all().map(|(_, line)| line.len()).sum::<usize>(), in_line);
         let expiries = book.entries.iter().filter_map(|(id, entry)| Some((entry.expiry?, *id)));
         assert_eq!(expiries.collect::<std::collections::BTreeSet<_>>(), book.expiries);

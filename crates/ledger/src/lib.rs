@@ -10,24 +10,37 @@ mod membership;
 mod node;
 mod parts;
 mod placement;
+mod policing;
+mod preemption;
 mod queue;
+mod quotas;
+mod refusals;
+mod reservations;
 mod resizing;
+mod shares;
 mod terms;
 mod vacancies;
+mod wants;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use gpulease_core::link::ToAgent;
 use gpulease_core::{
-    Caller, Denial, DeviceUuid, KnownNode, Lease, LeaseId, LeaseState, NodeName, NodeStatus, Now, Reason, Tick,
+    Caller, Denial, DeviceUuid, KnownNode, Lease, LeaseId, LeaseState, NodeName, NodeStatus, Now, Policy, Reason, Tick,
     WallTime,
 };
 
 pub use book::HISTORY_LIMIT;
 
 use book::Book;
+use lines::Shape;
 use node::Node;
+use reservations::Reservation;
+use shares::Holder;
 use vacancies::Vacancies;
+use wants::Wants;
 
 /// The coordinator's state.
 ///
@@ -41,6 +54,16 @@ pub struct Ledger {
     /// Which node each card is on.
     cards: BTreeMap<DeviceUuid, NodeName>,
     has_real_cards: bool,
+    policy: Policy,
+    wants: Wants,
+    reservations: BTreeMap<LeaseId, Reservation>,
+    /// Those to try at the next settling.
+    reservations_due: BTreeSet<LeaseId>,
+    reviewed_at: Tick,
+    review_at: Option<Tick>,
+    /// The lines to try again when a user or project holds less.
+    held_back: BTreeMap<Holder, BTreeSet<Arc<Shape>>>,
+    swept_at: Tick,
 }
 
 #[derive(Debug, Default)]
@@ -58,8 +81,8 @@ pub struct Effects {
 impl Ledger {
     /// Rebuilds a ledger from its records. It grants nothing on a node until that node's agent has reported, and every
     /// TTL starts afresh (rule 11).
-    pub fn restore(mut leases: Vec<(u64, Lease)>, nodes: Vec<KnownNode>, now: Now) -> Ledger {
-        let mut ledger = Ledger::default();
+    pub fn restore(mut leases: Vec<(u64, Lease)>, nodes: Vec<KnownNode>, policy: Policy, now: Now) -> Ledger {
+        let mut ledger = Ledger { policy, ..Ledger::default() };
         nodes.into_iter().for_each(|node| ledger.restore_node(node));
         // An offer may have been admitted and granted since the records were made. Its agent is believed if it says so.
         for (_, lease) in
@@ -67,7 +90,10 @@ impl Ledger {
         {
             *lease = Lease { offer: lease.offer.saturating_sub(1), ..Lease::waiting(lease.ticket.clone()) };
         }
-        ledger.book.restore(leases);
+        leases.iter().for_each(|(_, lease)| {
+            ledger.wants.note(&lease.ticket.request, ledger.book.nodes.values().flat_map(Node::devices))
+        });
+        ledger.book.restore(leases, now);
         for id in ledger.book.live.clone().into_values() {
             ledger.restart_ttl(id, now, &mut Effects::default());
         }
@@ -77,11 +103,26 @@ impl Ledger {
     /// Does all that has become due.
     pub fn advance(&mut self, now: Now, out: &mut Effects) {
         self.expire_due(now, out);
+        if now.tick.since(self.swept_at) >= Duration::from_secs(3600) {
+            self.swept_at = now.tick;
+            self.book.shares.sweep(now.tick);
+            self.held_back
+                .values_mut()
+                .for_each(|shapes| shapes.retain(|shape| self.book.lines.heads_of(shape).next().is_some()));
+            self.held_back.retain(|_, shapes| !shapes.is_empty());
+        }
         self.settle(now, out);
     }
 
     pub fn next_deadline(&self) -> Option<Tick> {
-        self.book.expiries.first().map(|(at, _)| *at)
+        self.book.expiries.first().map(|(at, _)| *at).into_iter().chain(self.review_at).min()
+    }
+
+    /// Leases that run are not touched by it, and waiters that it would have refused wait on.
+    pub fn set_policy(&mut self, policy: Policy, now: Now, out: &mut Effects) {
+        self.policy = policy;
+        self.book.lines.due = self.book.lines.all().map(|(shape, _)| shape.clone()).collect();
+        self.settle(now, out);
     }
 
     /// A lease with its number in order of arrival.
@@ -120,6 +161,14 @@ impl Ledger {
         let expires_at = self.expires_at(lease.id(), now);
         match lease.state {
             LeaseState::Offered => Lease { expires_at, ..Lease::waiting(lease.ticket.clone()) },
+            LeaseState::Granted | LeaseState::Running => {
+                let idle = self
+                    .book
+                    .entry(lease.id())
+                    .filter(|_| lease.nodes().iter().all(|node| self.book.nodes[node].is_fresh(now.tick)))
+                    .map(|entry| now.tick.since(entry.active_at));
+                Lease { expires_at, idle, ..lease.clone() }
+            }
             _ => Lease { expires_at, ..lease.clone() },
         }
     }

@@ -129,7 +129,9 @@ impl Ledger {
             }
             out.messages.push((name.clone(), ToAgent::Ended(id, reason)));
         }
-        self.book.measure(name);
+        self.book.stamp(now.tick);
+        self.book.measure(name, now.tick);
+        self.police(name, now, out);
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpulease_core::{LeaseId, Memory, Mib, NodeName, Request};
+use gpulease_core::{Lease, LeaseId, Memory, Mib, NodeName, Request};
 
 use crate::book::{Entry, prune};
 
@@ -19,11 +19,13 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub fn new(request: &Request, home: Option<&NodeName>) -> Shape {
-        let Request { memory, max_memory, gpus, node_count, .. } = *request;
+        let Request { memory, max_memory, gpus, node_count, priority, preemptible, .. } = *request;
         let request = Request {
             max_memory,
             gpus,
             node_count,
+            priority,
+            preemptible,
             nodes: home.map_or_else(|| request.nodes.clone(), |home| vec![home.clone()]),
             gpu_ids: request.gpu_ids.clone(),
             visible: request.visible.clone(),
@@ -43,36 +45,65 @@ impl Shape {
     }
 }
 
-/// By arrival.
+/// A user and a project. Their waiters of one shape go strictly by arrival.
+pub(crate) type Party = (String, Option<String>);
+
+pub(crate) fn party_of(lease: &Lease) -> Party {
+    (lease.ticket.owner.name.clone(), lease.ticket.request.project.clone())
+}
+
 pub(crate) type Line = BTreeMap<u64, LeaseId>;
+type Parties = BTreeMap<Party, Line>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Lines {
-    by_home: BTreeMap<Option<NodeName>, BTreeMap<Arc<Shape>, Line>>,
-    /// Those to try at the next settling, whatever has happened to the cards.
+    by_home: BTreeMap<Option<NodeName>, BTreeMap<Arc<Shape>, Parties>>,
+    /// For the next settling: those to try whatever has happened to the cards, and the waiters that may have gone.
     pub due: BTreeSet<Arc<Shape>>,
+    pub left: Vec<LeaseId>,
 }
 
 impl Lines {
     pub fn join(&mut self, entry: &Entry) {
         if !entry.lease.suspended {
             let shape = Arc::new(Shape::of(entry));
-            let lines = self.by_home.entry(shape.home().cloned()).or_default();
-            lines.entry(shape.clone()).or_default().insert(entry.arrival, entry.lease.id());
+            let parties = self.by_home.entry(shape.home().cloned()).or_default().entry(shape.clone()).or_default();
+            parties.entry(party_of(&entry.lease)).or_default().insert(entry.arrival, entry.lease.id());
             self.due.insert(shape);
         }
     }
 
     pub fn leave(&mut self, entry: &Entry) {
         let shape = Arc::new(Shape::of(entry));
-        prune(&mut self.by_home, shape.home().cloned(), |lines| {
-            prune(lines, shape, |line| line.remove(&entry.arrival).is_some() && line.is_empty());
-            lines.is_empty()
+        self.left.push(entry.lease.id());
+        prune(&mut self.by_home, shape.home().cloned(), |shapes| {
+            prune(shapes, shape, |parties| {
+                prune(parties, party_of(&entry.lease), |line| line.remove(&entry.arrival).is_some() && line.is_empty());
+                parties.is_empty()
+            });
+            shapes.is_empty()
         });
     }
 
-    pub fn get(&self, shape: &Shape) -> Option<&Line> {
-        self.by_home.get(&shape.home().cloned())?.get(shape)
+    pub fn is_empty(&self) -> bool {
+        self.by_home.is_empty()
+    }
+
+    /// Each party's line for a shape.
+    pub fn parties(&self, shape: &Shape) -> impl Iterator<Item = &Line> + use<'_> {
+        self.by_home
+            .get(&shape.home().cloned())
+            .and_then(|shapes| shapes.get(shape))
+            .into_iter()
+            .flat_map(BTreeMap::values)
+    }
+
+    pub fn heads_of(&self, shape: &Shape) -> impl Iterator<Item = LeaseId> + use<'_> {
+        self.parties(shape).filter_map(|line| line.values().next().copied())
+    }
+
+    pub fn heads(&self) -> impl Iterator<Item = LeaseId> {
+        self.all().filter_map(|(_, line)| line.values().next().copied())
     }
 
     /// The shapes that may go to a node, and that need no more than `most` of a card.
@@ -82,6 +113,6 @@ impl Lines {
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&Arc<Shape>, &Line)> {
-        self.by_home.values().flatten()
+        self.by_home.values().flatten().flat_map(|(shape, parties)| parties.values().map(move |line| (shape, line)))
     }
 }

@@ -1,8 +1,11 @@
 //! Nodes that join, go silent and are removed. The rule numbers are those of `docs/architecture.md`.
 
-use gpulease_core::link::Hello;
+use std::collections::BTreeSet;
+
+use gpulease_core::link::{Hello, ToAgent};
 use gpulease_core::{
-    Denial, DeviceReading, DeviceUuid, EndReason, KnownNode, LeaseId, LeaseState, NodeName, Now, Reading, Reason,
+    Denial, DeviceReading, DeviceSelector, DeviceUuid, Drain, EndReason, KnownNode, LeaseId, LeaseState, NodeName, Now,
+    Reading, Reason,
 };
 
 use crate::{Effects, Ledger};
@@ -12,6 +15,7 @@ impl Ledger {
         self.cards.extend(known.devices.iter().map(|device| (device.uuid.clone(), known.name.clone())));
         self.has_real_cards |= !known.simulated;
         let node = self.book.touch(&known.name);
+        node.drain = known.drain;
         let devices = known.devices.into_iter().map(DeviceReading::idle).collect();
         (node.simulated, node.reading) = (known.simulated, Some(Reading { devices, ..Reading::default() }));
     }
@@ -22,6 +26,7 @@ impl Ledger {
             name: name.clone(),
             simulated: node.simulated,
             devices: node.devices().cloned().collect(),
+            drain: node.drain.clone(),
         })
     }
 
@@ -40,6 +45,10 @@ impl Ledger {
         (node.up, node.simulated, node.instance, node.read_at) = (true, hello.simulated, hello.instance, None);
         // Its waiters are next told why they wait when there is a reading to go by.
         node.explained_at = now.tick;
+        node.trespassers.clear();
+        if node.drain != Drain::default() || hello.drained {
+            out.messages.push((name.clone(), ToAgent::Service(node.drain.clone(), Vec::new())));
+        }
         let mut unlisted = node.leases();
         self.has_real_cards |= !hello.simulated;
         out.changed_nodes.insert(name.clone());
@@ -63,6 +72,7 @@ impl Ledger {
         // If the coordinator was cut off from this node, it may have been from those who renew too.
         for id in self.book.nodes[&name].leases() {
             self.restart_ttl(id, now, out);
+            self.book.notes(id).active_at = now.tick;
         }
         self.settle(now, out);
         Ok(())
@@ -95,6 +105,7 @@ impl Ledger {
 
     /// The facts about a node's cards have changed, and have passed [`Self::check_cards`].
     pub(crate) fn register_cards(&mut self, name: &NodeName, before: Vec<DeviceUuid>, out: &mut Effects) {
+        self.wants.cards_changed();
         before.iter().for_each(|uuid| _ = self.cards.remove(uuid));
         for uuid in self.book.nodes[name].devices().map(|device| device.uuid.clone()).collect::<Vec<_>>() {
             if let Some(former) = self.cards.insert(uuid.clone(), name.clone()).filter(|former| former != name) {
@@ -134,6 +145,47 @@ impl Ledger {
         out.messages.retain(|(to, _)| to != name);
     }
 
+    /// Takes a node, or some of its cards, out of service or back in. Leases that run are left to end by themselves.
+    /// Putting a card back also clears any hardware fault that its agent remembers.
+    pub fn set_drained(
+        &mut self,
+        name: &NodeName,
+        selected: &[DeviceSelector],
+        drained: bool,
+        now: Now,
+        out: &mut Effects,
+    ) -> Result<(), Denial> {
+        let node = self.find_node(name)?;
+        let picked = |selector: &DeviceSelector| {
+            node.devices()
+                .filter(|card| selector.selects(card.index, card))
+                .map(|card| card.uuid.clone())
+                .collect::<Vec<_>>()
+        };
+        if let Some(unknown) = selected.iter().find(|selector| picked(selector).is_empty()) {
+            return Err(Reason::NotFound
+                .because(format!("node {name} has no GPU {unknown}"))
+                .hint(format!("`gpulease status --node {name}` lists its cards")));
+        }
+        let all: BTreeSet<DeviceUuid> = node.devices().map(|card| card.uuid.clone()).collect();
+        let cards: BTreeSet<DeviceUuid> =
+            if selected.is_empty() { all.clone() } else { selected.iter().flat_map(picked).collect() };
+        let drain = match (drained, selected.is_empty(), &node.drain) {
+            (whole, true, _) => Drain { whole, cards: BTreeSet::new() },
+            (true, false, old) => Drain { whole: old.whole, cards: &old.cards | &cards },
+            (false, false, old) => {
+                Drain { whole: false, cards: if old.whole { &all - &cards } else { &old.cards - &cards } }
+            }
+        };
+        out.messages
+            .push((name.clone(), ToAgent::Service(drain.clone(), cards.into_iter().filter(|_| !drained).collect())));
+        self.book.touch(name).drain = drain;
+        out.changed_nodes.insert(name.clone());
+        self.review_soon();
+        self.settle(now, out);
+        Ok(())
+    }
+
     /// Forgets a node that is down, and frees all that it held. Returns the leases that it had.
     pub fn remove_node(&mut self, name: &NodeName, now: Now, out: &mut Effects) -> Result<Vec<LeaseId>, Denial> {
         let node = self.find_node(name)?;
@@ -147,13 +199,25 @@ impl Ledger {
         let mut leases = node.leases();
         leases.extend(stranded);
         for id in &leases {
-            self.free_part(name, self.book.entries[id].lease.clone(), EndReason::Lost, now, out);
+            self.free_part(name, self.book.entries[id].lease.clone(), EndReason::NodeRemoved, now, out);
         }
+        let reserving: Vec<LeaseId> = self.book.nodes[name].reserved.values().map(|(id, _)| *id).collect();
+        reserving.into_iter().for_each(|id| self.unreserve(id));
+        self.wants.cards_changed();
         self.settle(now, out);
         self.book.nodes.remove(name);
         self.cards.retain(|_, owner| owner != name);
         self.has_real_cards = self.book.nodes.values().any(|node| !node.simulated);
         out.changed_nodes.insert(name.clone());
+        let hopeless =
+            self.book.lines.all().filter(|(shape, _)| {
+                shape.home().is_none() && self.refusal_anywhere(&shape.request, now.tick).is_some()
+            });
+        for id in hopeless.flat_map(|(_, line)| line.values().copied()).collect::<Vec<_>>() {
+            self.stop(id, EndReason::NodeRemoved, now, out);
+            leases.insert(id);
+        }
+        self.settle(now, out);
         Ok(leases.into_iter().collect())
     }
 }

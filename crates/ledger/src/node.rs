@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpulease_core::accounting::{Account, Claim, capacity};
+use gpulease_core::link::Eviction;
 use gpulease_core::{
-    Device, DeviceReading, DeviceState, DeviceStatus, DeviceUuid, Holder, LeaseId, Mib, NodeName, NodeStatus,
-    READING_MAX_AGE, Reading, Request, Tick,
+    Device, DeviceReading, DeviceState, DeviceStatus, DeviceUuid, Drain, Holder, LeaseId, Mib, NodeName, NodeStatus,
+    Now, Outsider, READING_MAX_AGE, Reading, Request, Tick,
 };
 
 use crate::book::Book;
@@ -28,18 +29,45 @@ pub(crate) struct Node {
     /// The waiters that its agent has brought, by arrival.
     pub queue: BTreeMap<u64, LeaseId>,
     pub explained_at: Tick,
-    /// What each card had available, and whether it was vacant, when the queue was last served; and its entries in the index.
-    pub room: Vec<(Mib, bool)>,
+    /// What each card had when the queue was last served; and its entries in the index.
+    pub room: Vec<Room>,
     pub listed: Vec<Vacancy>,
+    pub drain: Drain,
+    /// The waiter that each card is kept for, and how much of it.
+    pub reserved: BTreeMap<DeviceUuid, (LeaseId, Mib)>,
+    /// Processes with no lease that have been warned: when the next step is due, and the last one.
+    pub trespassers: BTreeMap<u32, (Now, Eviction)>,
 }
 
 /// A card with its books drawn up.
 pub(crate) struct Card<'a> {
     pub reading: &'a DeviceReading,
     pub claims: &'a [Claim],
-    /// Nothing is available on a stale card.
+    /// Nothing is available on a card that is stale or drained.
     pub account: Account,
     pub fresh: bool,
+    pub drained: bool,
+    pub reserved: Option<(LeaseId, Mib)>,
+    node: &'a Node,
+}
+
+/// All about a card that can let a waiter start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Room {
+    pub available: Mib,
+    vacant: bool,
+    reserved: bool,
+    /// On a card that is overfull, a lease's end frees nothing, but may leave few enough to preempt.
+    leases: usize,
+}
+
+impl Room {
+    pub fn is_more_than(&self, old: &Room) -> bool {
+        self.available > old.available
+            || (self.vacant && !old.vacant)
+            || self.reserved != old.reserved
+            || self.leases < old.leases
+    }
 }
 
 impl Node {
@@ -57,6 +85,9 @@ impl Node {
             heard: false,
             room: Vec::new(),
             listed: Vec::new(),
+            drain: Drain::default(),
+            reserved: BTreeMap::new(),
+            trespassers: BTreeMap::new(),
         }
     }
 
@@ -113,8 +144,10 @@ impl Node {
         let cards = devices.map(|reading| {
             let claims = self.claims_on(&reading.device.uuid);
             let account = Account::new(reading, claims);
-            let available = if fresh { account.available } else { Mib::ZERO };
-            Card { reading, claims, account: Account { available, ..account }, fresh }
+            let (drained, reserved) =
+                (self.drain.covers(&reading.device.uuid), self.reserved.get(&reading.device.uuid).copied());
+            let available = if fresh && !drained { account.available } else { Mib::ZERO };
+            Card { reading, claims, account: Account { available, ..account }, fresh, drained, reserved, node: self }
         });
         cards.collect()
     }
@@ -123,6 +156,7 @@ impl Node {
         NodeStatus {
             name: self.name.clone(),
             up: self.up,
+            drained: self.drain.whole,
             simulated: self.simulated,
             driver_fault: self.reading.as_ref().and_then(|reading| reading.driver_fault.clone()),
             devices: self.cards(now).iter().map(|card| card.status(book)).collect(),
@@ -131,6 +165,34 @@ impl Node {
 }
 
 impl Card<'_> {
+    /// The books for a request that may use the cards of the reservation `through`, and of no other.
+    pub fn account_for(&self, through: Option<LeaseId>) -> Account {
+        match self.reserved.filter(|(holder, _)| Some(*holder) != through) {
+            Some(_) if self.reading.single_process => Account { available: Mib::ZERO, vacant: false, ..self.account },
+            Some((_, budget)) => Account { available: self.account.available - budget, vacant: false, ..self.account },
+            None => self.account,
+        }
+    }
+
+    /// The budget that a request would get here once the leases that are `gone` have ended.
+    pub fn budget_after(&self, request: &Request, gone: impl Fn(LeaseId) -> bool) -> Option<Mib> {
+        (!self.drained && request.accepts(&self.reading.device))
+            .then(|| Account::after(self.reading, self.claims, gone).offer(request.memory))
+            .flatten()
+    }
+
+    pub fn is_out_of_service(&self) -> bool {
+        self.drained || self.reading.fault.is_some()
+    }
+
+    pub fn room(&self) -> Room {
+        Room {
+            available: self.account.available,
+            vacant: self.account.vacant,
+            reserved: self.reserved.is_some(),
+            leases: self.claims.len(),
+        }
+    }
     pub fn status(&self, book: &Book) -> DeviceStatus {
         let Card { reading, account, .. } = self;
         let seated = self.claims.iter().map(|claim| (claim.lease, claim.budget));
@@ -154,18 +216,28 @@ impl Card<'_> {
         DeviceStatus {
             device: reading.device.clone(),
             state: match &reading.fault {
+                _ if self.drained && (reading.let_go || reading.fault.is_none()) => DeviceState::Drained,
                 Some(fault) => DeviceState::Unavailable(fault.clone()),
                 None if self.fresh => DeviceState::Ready,
                 None => DeviceState::Stale,
             },
             single_process: reading.single_process,
             attributable: reading.attributable,
+            let_go: reading.let_go,
+            reserved_for: self.reserved.map(|(holder, _)| holder),
             capacity: account.capacity,
             leased: account.leased,
             outside: account.outside,
             available: account.available,
             holders,
-            outsiders: reading.outsiders.clone(),
+            outsiders: reading
+                .outsiders
+                .iter()
+                .map(|it| Outsider {
+                    stop_by: self.node.trespassers.get(&it.pid).map(|(due, _)| due.wall),
+                    ..it.clone()
+                })
+                .collect(),
         }
     }
 }

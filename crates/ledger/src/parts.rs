@@ -40,6 +40,14 @@ impl Ledger {
             {
                 return out.messages.push((node.clone(), ToAgent::Withdraw(id)));
             }
+            // Its node was removed, and is back. What runs is charged again, for as long as it runs and no longer.
+            Some(ours) if ours.end_reason == Some(EndReason::NodeRemoved) && ours.state == LeaseState::Ended => {
+                if theirs.state <= LeaseState::Granted {
+                    return out.messages.push((node.clone(), ToAgent::Withdraw(id)));
+                }
+                self.book.notes(id).lapsed = true;
+                theirs.clone()
+            }
             // From here on the database has forgotten what the agent was told, as after a restore.
             Some(ours) if ours.holds_memory() && ours.state != LeaseState::Offered => ours,
             _ if theirs.state == LeaseState::Offered => {
@@ -123,6 +131,7 @@ impl Ledger {
             .iter_mut()
             .filter(|seat| seat.node == *node)
             .for_each(|seat| (seat.freed, seat.used) = (true, Mib::ZERO));
+        self.book.notes(id).lapsed = true;
         self.book.put(lease, &mut out.changed);
         match reason {
             EndReason::Expired => self.expire(id, now, out),

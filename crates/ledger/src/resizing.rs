@@ -3,8 +3,10 @@
 use gpulease_core::accounting::Account;
 use gpulease_core::hold::Growth;
 use gpulease_core::link::{Resize, ToAgent};
-use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Memory, NodeName, Now, Reason, Seat};
+use gpulease_core::{Caller, Denial, Lease, LeaseId, LeaseState, Memory, Mib, NodeName, Now, Reason, Seat};
 
+use crate::lines::party_of;
+use crate::node::Card;
 use crate::{Effects, Ledger};
 
 impl Ledger {
@@ -31,6 +33,9 @@ impl Ledger {
             Ok(budget)
         };
         let budgets: Vec<_> = lease.seats.iter().map(budget).collect::<Result<_, Denial>>()?;
+        let growth = budgets.iter().copied().sum::<Mib>() - lease.budgets().into_iter().sum();
+        self.allowance(&party_of(&lease), lease.ticket.request.preemptible, 0, growth)
+            .map_err(|quota| Reason::NoRoom.because(quota))?;
         // Here `all` is what there is, and does not close the card to others.
         let memory = budgets.iter().min().filter(|_| memory == Memory::All).map_or(memory, |size| Memory::Mib(*size));
         self.begin_resize(&lease, Resize { budgets, memory: Some(memory) }, out);
@@ -44,6 +49,9 @@ impl Ledger {
             let seat = lease.seats.get(growth.seat as usize)?;
             let size =
                 growth.want.min(lease.ticket.request.max_memory?).min(self.room_for(id, seat, now).ok()?.available);
+            let size = size.min(
+                seat.budget + self.allowance(&party_of(&lease), lease.ticket.request.preemptible, 0, Mib::ZERO).ok()?,
+            );
             let mut budgets = lease.budgets();
             budgets[growth.seat as usize] = size;
             (size >= growth.need && size > seat.budget).then_some((lease, budgets))
@@ -85,7 +93,18 @@ impl Ledger {
     fn room_for(&self, id: LeaseId, seat: &Seat, now: Now) -> Result<Account, Denial> {
         let cards = self.book.nodes[&seat.node].cards(now.tick);
         let card = cards.iter().find(|card| card.fresh && card.reading.device.uuid == seat.uuid);
-        card.map(|card| Account::without(id, card.reading, card.claims)).ok_or_else(|| {
+        let account = |card: &Card| {
+            let (account, kept) = (
+                Account::without(id, card.reading, card.claims),
+                card.reserved.map_or(Mib::ZERO, |(_, budget)| budget),
+            );
+            Account {
+                available: (if card.drained { Mib::ZERO } else { account.available - kept })
+                    .max(seat.budget.min(account.available)),
+                ..account
+            }
+        };
+        card.map(account).ok_or_else(|| {
             Reason::Unreachable
                 .because(format!("GPU {} of {} has no fresh reading", seat.index, seat.node))
                 .hint("`gpulease status` says why")

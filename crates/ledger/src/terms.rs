@@ -7,11 +7,18 @@ use gpulease_core::wording::{self, Message};
 use gpulease_core::{Caller, Denial, EndReason, Lease, LeaseId, LeaseState, Now, Reason, Terms, Ticket};
 
 use crate::lines::Shape;
+use crate::placement::Access;
 use crate::{Effects, Ledger};
 
 impl Ledger {
     /// Queues a request that has terms. If its caller has used its key before, that lease is returned instead.
-    pub fn acquire(&mut self, mut ticket: Ticket, now: Now, out: &mut Effects) -> Result<LeaseId, Denial> {
+    pub fn acquire(
+        &mut self,
+        mut ticket: Ticket,
+        caller: &Caller,
+        now: Now,
+        out: &mut Effects,
+    ) -> Result<LeaseId, Denial> {
         let terms = ticket.terms.as_ref().ok_or_else(|| Reason::Invalid.because("the request has no TTL"))?;
         if let Some(&id) = terms.key.clone().and_then(|key| self.book.keys.get(&(terms.caller.clone(), key))) {
             if self.book.entries[&id].lease.ticket.terms.as_ref().is_some_and(|first| first.digest != terms.digest) {
@@ -31,13 +38,18 @@ impl Ledger {
         }
         ticket.request.nodes.iter().try_for_each(|name| self.check_node(name))?;
         ticket.request.memory = self.sized(&ticket.owner, &ticket.request, None, now.tick);
+        let asked = ticket.request.clone();
+        self.apply_policy(&ticket.owner.name, self.may_be_high(caller), &mut ticket.request, &asked)
+            .map_err(|invalid| Denial { reason: Reason::NeverFits, ..invalid.into() })?;
         let (request, shape) = (&ticket.request, Shape::new(&ticket.request, None));
         // To learn that no node would do takes a look at them all, so it is the last thing tried.
-        let plausible = self.book.lines.get(&shape).is_some() || self.place(request, now.tick).is_some();
+        let plausible = self.book.lines.heads_of(&shape).next().is_some()
+            || self.place(request, Access::COMMON, now.tick).is_some();
         if let Some(refusal) = (!plausible).then(|| self.refusal_anywhere(request, now.tick)).flatten() {
             let Message { headline, hint, .. } = wording::refusal(request, &refusal);
             return Err(Denial { hint, ..Reason::NeverFits.because(headline) });
         }
+        self.wants.note(request, self.book.nodes.values().flat_map(|node| node.devices()));
         self.book.put(Lease::waiting(ticket), &mut out.changed);
         self.restart_ttl(id, now, out);
         self.settle(now, out);
@@ -58,9 +70,13 @@ impl Ledger {
         let Some(terms) = &lease.ticket.terms else {
             return wrong_state(format!("lease {id} has no TTL"), "it lasts as long as its job, and needs no renewing");
         };
-        if let Some(reason) =
-            lease.end_reason.or(lease.seats.iter().any(|seat| seat.freed).then_some(EndReason::Expired))
-        {
+        if lease.end_reason.is_none() && self.book.entries[&id].lapsed {
+            return wrong_state(
+                format!("lease {id} has lost a node, and lasts only as long as its processes"),
+                "take a new one",
+            );
+        }
+        if let Some(reason) = lease.end_reason {
             return wrong_state(format!("lease {id} is over ({})", reason.as_str()), "take a new one");
         }
         if let Some(ttl) = ttl.filter(|ttl| *ttl != terms.ttl) {
@@ -78,7 +94,7 @@ impl Ledger {
         let Some(terms) = entry.lease.ticket.terms.as_ref().filter(|_| entry.lease.state < LeaseState::Ending) else {
             return;
         };
-        if entry.lease.seats.iter().any(|seat| seat.freed) {
+        if entry.lapsed {
             return self.expire(id, now, out);
         }
         if entry.expiry.is_none() {

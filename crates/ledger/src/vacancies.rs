@@ -37,7 +37,7 @@ pub(crate) fn node_free(cards: &[Card]) -> u64 {
 impl Vacancies {
     /// Replaces what a node had listed.
     pub fn update(&mut self, node: &NodeName, listed: &[Vacancy], cards: &[Card]) -> Vec<Vacancy> {
-        let open: Vec<&Card> = cards.iter().filter(|card| card.account.available > Mib::ZERO).collect();
+        let open: Vec<&Card> = cards.iter().filter(|card| card.account_for(None).available > Mib::ZERO).collect();
         let mut vacancies = Vec::new();
         if let Some(first) = open.first() {
             let (model, capacity) = (&first.reading.device.model, first.account.capacity);
@@ -47,8 +47,9 @@ impl Vacancies {
             for whole in [false, true] {
                 let mut sizes: Vec<Mib> = open
                     .iter()
-                    .filter(|card| card.account.vacant || !whole)
-                    .map(|card| card.account.available)
+                    .map(|card| card.account_for(None))
+                    .filter(|account| account.vacant || !whole)
+                    .map(|account| account.available)
                     .collect();
                 sizes.sort_by(|a, b| b.cmp(a));
                 for (available, rank) in sizes.into_iter().zip(1..) {

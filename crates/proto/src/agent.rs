@@ -1,21 +1,23 @@
 //! Conversions for `agent.proto`.
 
-use gpulease_core::link::{FromAgent, Hello, PROTOCOL_VERSION, Report, Resize, ToAgent, Vacated};
-use gpulease_core::{DeviceReading, Invalid, Mib, Reading, Usage};
+use gpulease_core::link::{Eviction, FromAgent, Hello, PROTOCOL_VERSION, Report, Resize, ToAgent, Vacated};
+use gpulease_core::{DeviceReading, Drain, Invalid, Mib, Reading, Usage};
 
 use crate::fields::{
     from_duration, from_sizes, list, optional, optional_text, required, to_duration, to_sizes, try_list,
 };
 use crate::lease::{from_exit, from_reason, to_reason};
+use crate::v1::join_response::evict::Step;
 use crate::v1::{self, device_reading, join_request, join_response};
 
 impl From<Hello> for v1::JoinRequest {
-    fn from(Hello { node, simulated, instance, cards, leases }: Hello) -> Self {
+    fn from(Hello { node, simulated, instance, drained, cards, leases }: Hello) -> Self {
         let hello = v1::Hello {
             protocol_version: PROTOCOL_VERSION,
             node: node.to_string(),
             simulated,
             instance,
+            drained,
             device_uuids: cards.iter().map(ToString::to_string).collect(),
             leases: list(leases),
         };
@@ -30,6 +32,7 @@ impl TryFrom<v1::Hello> for Hello {
             node: hello.node.parse()?,
             simulated: hello.simulated,
             instance: hello.instance,
+            drained: hello.drained,
             cards: try_list(hello.device_uuids)?,
             leases: try_list(hello.leases)?,
         })
@@ -93,6 +96,21 @@ impl From<ToAgent> for v1::JoinResponse {
                 budgets_mib: to_sizes(budgets),
                 size: memory.map(Into::into),
             }),
+            ToAgent::Service(Drain { whole, cards }, cleared) => Kind::Service(join_response::Service {
+                drained: whole,
+                drained_uuids: cards.iter().map(ToString::to_string).collect(),
+                cleared_uuids: cleared.iter().map(ToString::to_string).collect(),
+            }),
+            ToAgent::Idle(id, span) => {
+                Kind::Idle(join_response::Idle { lease_id: id.into(), ends_in: to_duration(span) })
+            }
+            ToAgent::Evict(pid, eviction) => {
+                let step = match eviction {
+                    Eviction::Warn(span) => to_duration(span).map(Step::Warn),
+                    _ => Some(Step::Kill(eviction == Eviction::Kill)),
+                };
+                Kind::Evict(join_response::Evict { pid, step })
+            }
             ToAgent::Withdraw(id) => Kind::WithdrawnLeaseId(id.into()),
             ToAgent::Expiry(id, expired) => Kind::Expiry(join_response::Expiry { lease_id: id.into(), expired }),
             ToAgent::NoGrowth(id) => Kind::NoGrowthLeaseId(id.into()),
@@ -115,6 +133,20 @@ impl v1::JoinResponse {
             Kind::Resize(it) => ToAgent::Resize(
                 it.lease_id.parse()?,
                 Resize { budgets: from_sizes(it.budgets_mib), memory: optional(it.size)? },
+            ),
+            Kind::Service(it) => ToAgent::Service(
+                Drain { whole: it.drained, cards: try_list(it.drained_uuids)?.into_iter().collect() },
+                try_list(it.cleared_uuids)?,
+            ),
+            Kind::Idle(it) => ToAgent::Idle(it.lease_id.parse()?, from_duration(it.ends_in)?.unwrap_or_default()),
+            Kind::Evict(it) => ToAgent::Evict(
+                it.pid,
+                match it.step {
+                    Some(Step::Warn(span)) => Eviction::Warn(from_duration(Some(span))?.unwrap_or_default()),
+                    Some(Step::Kill(false)) => Eviction::Terminate,
+                    Some(Step::Kill(true)) => Eviction::Kill,
+                    None => return Ok(None),
+                },
             ),
             Kind::WithdrawnLeaseId(id) => ToAgent::Withdraw(id.parse()?),
             Kind::Expiry(it) => ToAgent::Expiry(it.lease_id.parse()?, it.expired),
@@ -168,7 +200,11 @@ impl TryFrom<v1::Reading> for Reading {
 
 impl From<DeviceReading> for v1::DeviceReading {
     fn from(card: DeviceReading) -> Self {
-        let usage = |usage: Usage| device_reading::Usage { lease_id: usage.lease.into(), used_mib: usage.used.0 };
+        let usage = |usage: Usage| device_reading::Usage {
+            lease_id: usage.lease.into(),
+            used_mib: usage.used.0,
+            idle: !usage.active,
+        };
         v1::DeviceReading {
             device: Some(card.device.into()),
             fault: card.fault.unwrap_or_default(),
@@ -176,6 +212,8 @@ impl From<DeviceReading> for v1::DeviceReading {
             attributable: card.attributable,
             usage: card.usage.into_iter().map(usage).collect(),
             outside_mib: card.outside.0,
+            idle: !card.busy,
+            let_go: card.let_go,
             outsiders: list(card.outsiders),
         }
     }
@@ -184,8 +222,9 @@ impl From<DeviceReading> for v1::DeviceReading {
 impl TryFrom<v1::DeviceReading> for DeviceReading {
     type Error = Invalid;
     fn try_from(card: v1::DeviceReading) -> Result<Self, Invalid> {
-        let usage =
-            |usage: device_reading::Usage| Ok(Usage { lease: usage.lease_id.parse()?, used: Mib(usage.used_mib) });
+        let usage = |usage: device_reading::Usage| {
+            Ok(Usage { lease: usage.lease_id.parse()?, used: Mib(usage.used_mib), active: !usage.idle })
+        };
         Ok(DeviceReading {
             device: required(card.device, "device")?,
             fault: optional_text(&card.fault),
@@ -193,6 +232,8 @@ impl TryFrom<v1::DeviceReading> for DeviceReading {
             attributable: card.attributable,
             usage: card.usage.into_iter().map(usage).collect::<Result<_, Invalid>>()?,
             outside: Mib(card.outside_mib),
+            busy: !card.idle,
+            let_go: card.let_go,
             outsiders: list(card.outsiders),
         })
     }

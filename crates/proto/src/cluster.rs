@@ -14,6 +14,7 @@ impl From<NodeStatus> for v1::Node {
             state: if node.up { v1::NodeState::Up } else { v1::NodeState::Down }.into(),
             simulated: node.simulated,
             driver_fault: node.driver_fault.unwrap_or_default(),
+            drained: node.drained,
             devices: list(node.devices),
         }
     }
@@ -27,6 +28,7 @@ impl TryFrom<v1::Node> for NodeStatus {
             up: node.state() == v1::NodeState::Up,
             simulated: node.simulated,
             driver_fault: optional_text(&node.driver_fault),
+            drained: node.drained,
             devices: try_list(node.devices)?,
         })
     }
@@ -38,6 +40,8 @@ impl From<Device> for v1::Device {
             uuid: device.uuid.to_string(),
             index: device.index,
             cuda_index: device.cuda_index,
+            instance: device.instance,
+            distances: device.distances,
             model: device.model,
             total_mib: device.total.0,
             reserved_mib: device.reserved.0,
@@ -52,6 +56,8 @@ impl TryFrom<v1::Device> for Device {
             uuid: device.uuid.parse()?,
             index: device.index,
             cuda_index: device.cuda_index,
+            instance: device.instance,
+            distances: device.distances,
             model: text(&device.model),
             total: Mib(device.total_mib),
             reserved: Mib(device.reserved_mib),
@@ -63,6 +69,7 @@ impl From<DeviceStatus> for v1::DeviceStatus {
     fn from(card: DeviceStatus) -> Self {
         let (state, fault) = match card.state {
             DeviceState::Ready => (v1::DeviceState::Ready, String::new()),
+            DeviceState::Drained => (v1::DeviceState::Drained, String::new()),
             DeviceState::Stale => (v1::DeviceState::Stale, String::new()),
             DeviceState::Unavailable(fault) => (v1::DeviceState::Unavailable, fault),
         };
@@ -73,6 +80,8 @@ impl From<DeviceStatus> for v1::DeviceStatus {
             single_process: card.single_process,
             attributable: card.attributable,
             capacity_mib: card.capacity.0,
+            let_go: card.let_go,
+            reserved_for_lease_id: card.reserved_for.map(String::from).unwrap_or_default(),
             leased_mib: card.leased.0,
             outside_mib: card.outside.0,
             available_mib: card.available.0,
@@ -89,6 +98,7 @@ impl TryFrom<v1::DeviceStatus> for DeviceStatus {
             state: match card.state() {
                 v1::DeviceState::Ready => DeviceState::Ready,
                 v1::DeviceState::Stale => DeviceState::Stale,
+                v1::DeviceState::Drained => DeviceState::Drained,
                 v1::DeviceState::Unavailable | v1::DeviceState::Unspecified => {
                     DeviceState::Unavailable(text(&card.fault))
                 }
@@ -97,6 +107,8 @@ impl TryFrom<v1::DeviceStatus> for DeviceStatus {
             single_process: card.single_process,
             attributable: card.attributable,
             capacity: Mib(card.capacity_mib),
+            let_go: card.let_go,
+            reserved_for: optional_name(&card.reserved_for_lease_id)?,
             leased: Mib(card.leased_mib),
             outside: Mib(card.outside_mib),
             available: Mib(card.available_mib),
@@ -134,14 +146,21 @@ impl TryFrom<v1::Holder> for Holder {
 }
 
 impl From<Outsider> for v1::Outsider {
-    fn from(Outsider { pid, user, name, used, compute }: Outsider) -> Self {
-        v1::Outsider { pid, user, name, used_mib: used.map(|used| used.0), compute }
+    fn from(Outsider { pid, user, name, used, compute, stop_by }: Outsider) -> Self {
+        v1::Outsider { pid, user, name, used_mib: used.map(|used| used.0), compute, stop_by: stop_by.map(to_timestamp) }
     }
 }
 
 impl From<v1::Outsider> for Outsider {
-    fn from(v1::Outsider { pid, user, name, used_mib, compute }: v1::Outsider) -> Self {
-        Outsider { pid, user: text(&user), name: text(&name), used: used_mib.map(Mib), compute }
+    fn from(v1::Outsider { pid, user, name, used_mib, compute, stop_by }: v1::Outsider) -> Self {
+        Outsider {
+            pid,
+            user: text(&user),
+            name: text(&name),
+            used: used_mib.map(Mib),
+            compute,
+            stop_by: stop_by.map(from_timestamp),
+        }
     }
 }
 

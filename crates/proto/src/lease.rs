@@ -1,7 +1,8 @@
 //! Conversions for `lease.proto`.
 
 use gpulease_core::{
-    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Request, Seat, Terms, Ticket, User,
+    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Priority, Request, Seat, Terms, Ticket,
+    User,
 };
 
 use crate::fields::{
@@ -35,6 +36,12 @@ impl TryFrom<v1::Size> for Memory {
     }
 }
 
+const PRIORITIES: Table<Priority, v1::Priority> = Table(&[
+    (Priority::Low, v1::Priority::Low),
+    (Priority::Normal, v1::Priority::Normal),
+    (Priority::High, v1::Priority::High),
+]);
+
 fn no_size() -> Invalid {
     Invalid::new("the request has no size", "set mem_mib, mem_basis_points or mem_all")
 }
@@ -66,6 +73,9 @@ impl From<Request> for v1::Request {
                 Memory::All => request::Memory::MemAll(true),
             }),
             mem_auto: request.auto,
+            project: request.project.unwrap_or_default(),
+            priority: PRIORITIES.to_wire(request.priority),
+            preemptible: request.preemptible,
             nodes: request.nodes.iter().map(ToString::to_string).collect(),
             node_count: request.node_count,
             max_mem_mib: request.max_memory.unwrap_or_default().0,
@@ -97,6 +107,12 @@ impl TryFrom<v1::Request> for Request {
         Request {
             memory,
             auto: request.mem_auto,
+            project: Some(request.project),
+            preemptible: request.preemptible,
+            priority: PRIORITIES
+                .read(request.priority)
+                .or((request.priority == 0).then_some(Priority::Normal))
+                .ok_or_else(|| malformed("the priority is unknown"))?,
             nodes: request.nodes.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
             node_count: request.node_count.max(1),
             max_memory: Some(Mib(request.max_mem_mib)).filter(|size| *size > Mib::ZERO),
@@ -131,6 +147,8 @@ impl From<Lease> for v1::Lease {
             node: lease.ticket.node.map(|node| node.to_string()).unwrap_or_default(),
             terms: lease.ticket.terms.map(Into::into),
             expires_at: lease.expires_at.map(to_timestamp),
+            idle: lease.idle.and_then(to_duration),
+            place: lease.place.unwrap_or(0),
             offer: lease.offer,
             request: Some(lease.ticket.request.into()),
             devices: list(lease.seats),
@@ -177,6 +195,8 @@ impl TryFrom<v1::Lease> for Lease {
             exit: from_exit(lease.exit),
             offer: lease.offer,
             expires_at: lease.expires_at.map(from_timestamp),
+            idle: from_duration(lease.idle)?,
+            place: Some(lease.place).filter(|place| *place > 0),
             oom: optional(lease.out_of_memory)?,
         }
         .validated()
@@ -209,6 +229,7 @@ impl From<Seat> for v1::LeaseDevice {
             used_mib: seat.used.0,
             peak_mib: seat.peak.0,
             freed: seat.freed,
+            instance: seat.instance,
         }
     }
 }
@@ -217,7 +238,13 @@ impl TryFrom<v1::LeaseDevice> for Seat {
     type Error = Invalid;
     fn try_from(device: v1::LeaseDevice) -> Result<Self, Invalid> {
         let seat = Seat::new(device.node.parse()?, device.uuid.parse()?, device.index, Mib(device.budget_mib));
-        Ok(Seat { used: Mib(device.used_mib), peak: Mib(device.peak_mib), freed: device.freed, ..seat })
+        Ok(Seat {
+            used: Mib(device.used_mib),
+            peak: Mib(device.peak_mib),
+            freed: device.freed,
+            instance: device.instance,
+            ..seat
+        })
     }
 }
 
@@ -231,6 +258,9 @@ const REASONS: Table<EndReason, v1::EndReason> = Table(&[
     (EndReason::Failed, v1::EndReason::Failed),
     (EndReason::Overrun, v1::EndReason::Overrun),
     (EndReason::Expired, v1::EndReason::Expired),
+    (EndReason::Preempted, v1::EndReason::Preempted),
+    (EndReason::Idle, v1::EndReason::Idle),
+    (EndReason::NodeRemoved, v1::EndReason::NodeRemoved),
 ]);
 
 pub(crate) fn to_reason(reason: EndReason) -> i32 {

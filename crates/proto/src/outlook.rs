@@ -1,12 +1,19 @@
 //! Conversions for the waits and refusals of `lease.proto`.
 
-use gpulease_core::{Invalid, Mib, Obstacle, Outlook, Refusal, Wait};
+use gpulease_core::{Denial, Invalid, Mib, Obstacle, Outlook, Reason, Refusal, Wait};
 
-use crate::fields::{Table, list, malformed, optional, optional_name, required, text, try_list};
+use crate::fields::{
+    Table, from_timestamp, list, malformed, optional, optional_name, optional_text, required, text, to_timestamp,
+    try_list,
+};
 use crate::v1::{self, explain_response, refusal};
 
 const OBSTACLES: Table<Obstacle, v1::Obstacle> = Table(&[
     (Obstacle::Room, v1::Obstacle::Room),
+    (Obstacle::Outside, v1::Obstacle::Outside),
+    (Obstacle::Quota, v1::Obstacle::Quota),
+    (Obstacle::Reservation, v1::Obstacle::Reservation),
+    (Obstacle::Preempting, v1::Obstacle::Preempting),
     (Obstacle::Stale, v1::Obstacle::Stale),
     (Obstacle::Unavailable, v1::Obstacle::Unavailable),
     (Obstacle::Down, v1::Obstacle::Down),
@@ -22,6 +29,8 @@ impl From<Wait> for v1::Wait {
         v1::Wait {
             place: wait.place,
             size: Some(wait.memory.into()),
+            quota: wait.quota.unwrap_or_default(),
+            starts_by: wait.starts_by.map(to_timestamp),
             obstacle: OBSTACLES.to_wire(wait.obstacle),
             closest: list(wait.closest),
             starts_now_mib: wait.starts_now.map(|size| size.0),
@@ -43,6 +52,8 @@ impl TryFrom<v1::Wait> for Wait {
             closest: try_list(wait.closest)?,
             starts_now: wait.starts_now_mib.map(Mib),
             node: optional_name(&wait.node)?,
+            quota: optional_text(&wait.quota),
+            starts_by: wait.starts_by.map(from_timestamp),
             elsewhere: wait.elsewhere.into_iter().map(elsewhere).collect::<Result<_, Invalid>>()?,
         })
     }
@@ -51,6 +62,9 @@ impl TryFrom<v1::Wait> for Wait {
 impl From<Refusal> for v1::Refusal {
     fn from(refusal: Refusal) -> Self {
         let kind = match refusal {
+            Refusal::Policy(invalid) => {
+                refusal::Kind::Policy(Denial { reason: Reason::NeverFits, ..invalid.into() }.into())
+            }
             Refusal::NoGpu { cause } => refusal::Kind::NoGpu(refusal::NoGpu { cause }),
             Refusal::TooFew { matching, cards } => {
                 refusal::Kind::TooFew(refusal::TooFew { matching, cards: list(cards) })
@@ -77,6 +91,7 @@ impl TryFrom<v1::Refusal> for Refusal {
                 .kind
                 .ok_or_else(|| malformed("the request was refused for a reason that this version does not know"))?
             {
+                refusal::Kind::Policy(it) => Refusal::Policy(Invalid::new(text(&it.cause), text(&it.hint))),
                 refusal::Kind::NoGpu(it) => Refusal::NoGpu { cause: text(&it.cause) },
                 refusal::Kind::TooFew(it) => Refusal::TooFew { matching: it.matching, cards: try_list(it.cards)? },
                 refusal::Kind::TooLarge(it) => Refusal::TooLarge { cards: try_list(it.cards)? },

@@ -15,6 +15,9 @@ use std::str::FromStr;
 
 /// Names the world's folder.
 pub const DIR_VARIABLE: &str = "GPULEASE_SIM_DIR";
+/// How many MIG instances a card can have.
+pub(crate) const SLOTS: usize = 7;
+
 const MIB: u64 = 1 << 20;
 
 /// One host's simulated cards.
@@ -38,6 +41,9 @@ pub struct Card {
     pub bus: u32,
     pub compute_mode: u32,
     pub lost: bool,
+    /// For a MIG instance: its card's index, and its slot there.
+    pub part_of: Option<(usize, usize)>,
+    pub mig: bool,
 }
 
 /// Which of NVML's process lists a process is in.
@@ -66,6 +72,15 @@ pub struct Settings(BTreeMap<String, String>);
 impl Settings {
     pub fn get<T: FromStr>(&self, key: &str) -> Option<T> {
         self.0.get(key)?.parse().ok()
+    }
+
+    /// A setting with commas.
+    pub fn list<T: FromStr>(&self, index: usize, key: &str) -> Vec<T> {
+        self.of_card::<String>(index, key)
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|item| item.trim().parse().ok())
+            .collect()
     }
 
     pub fn of_card<T: FromStr>(&self, index: usize, key: &str) -> Option<T> {
@@ -130,6 +145,7 @@ impl World {
         fs::rename(draft, self.dir.join("settings"))
     }
 
+    /// The cards, then their MIG instances.
     pub fn cards(&self, settings: &Settings) -> Vec<Card> {
         let card = |(index, &mib): (usize, &u64)| {
             let mixed = ((u128::from(self.seed) << 8) + index as u128 + 1)
@@ -145,9 +161,31 @@ impl World {
                 bus: settings.of_card(index, "bus").unwrap_or(index as u32 + 1),
                 compute_mode: settings.of_card(index, "mode").unwrap_or(0),
                 lost: settings.of_card(index, "lost") == Some(1),
+                part_of: None,
+                mig: settings.of_card(index, "mig") == Some(1) || !settings.list::<u64>(index, "instances").is_empty(),
             }
         };
-        self.sizes.iter().enumerate().map(card).collect()
+        let cards: Vec<Card> = self.sizes.iter().enumerate().map(card).collect();
+        let instances = cards.iter().flat_map(|whole| {
+            let sizes = settings
+                .list::<u64>(whole.index, "instances")
+                .into_iter()
+                .take(SLOTS)
+                .enumerate()
+                .filter(|(_, mib)| *mib > 0);
+            sizes.map(|(slot, mib)| {
+                let part = card((self.sizes.len() + whole.index * SLOTS + slot, &mib));
+                Card {
+                    model: format!("{} MIG {}gb", whole.model, mib / 1024),
+                    reserved: 0,
+                    lost: whole.lost,
+                    part_of: Some((whole.index, slot)),
+                    mig: false,
+                    ..part
+                }
+            })
+        });
+        cards.iter().cloned().chain(instances).collect()
     }
 
     /// The processes that hold memory on a card, by PID.
@@ -176,7 +214,7 @@ impl World {
         file.lock()?;
         file.write_all_at(&kind.to_le_bytes(), 0)?;
         fs::rename(draft, self.dir.join("processes").join(name))?;
-        Ok(Share { world: self.clone(), file, held: vec![0; self.sizes.len()] })
+        Ok(Share { world: self.clone(), file, held: vec![0; self.sizes.len() * (1 + SLOTS)] })
     }
 }
 
@@ -224,6 +262,14 @@ impl Card {
     /// As NVML writes it: `GPU-` and five groups of hex digits.
     pub fn uuid_text(&self) -> String {
         let hex: String = self.uuid.iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+        format!(
+            "{}-{}-{}-{}-{}-{}",
+            if self.part_of.is_some() { "MIG" } else { "GPU" },
+            &hex[..8],
+            &hex[8..12],
+            &hex[12..16],
+            &hex[16..20],
+            &hex[20..]
+        )
     }
 }

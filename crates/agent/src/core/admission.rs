@@ -75,7 +75,8 @@ impl<J: Journal> Core<J> {
             let mut admitted = self.stays[&id].tenancy.clone();
             let state = if offer.ticket.request.node_count > 1 { LeaseState::Offered } else { LeaseState::Granted };
             admitted.lease = Lease { state, seats: offer.seats, offer: offer.offer, ..admitted.lease };
-            admitted.lease.ticket.request.memory = offer.ticket.request.memory;
+            // The coordinator sizes `--mem auto`, and gives a quota's time limit.
+            admitted.lease.ticket.request = offer.ticket.request;
             match reading.as_ref().filter(|reading| self.fits(&admitted.lease, reading) && self.record(&admitted, now))
             {
                 Some(reading) => self.admit(admitted, reading, now),

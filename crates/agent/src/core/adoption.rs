@@ -54,7 +54,7 @@ impl<J: Journal> Core<J> {
             if budget < card.used_by(id) {
                 return Err(in_use(index, card.used_by(id)));
             }
-            let mut seat = Seat::new(self.node.clone(), card.device.uuid.clone(), index, budget);
+            let mut seat = Seat::on(&self.node, &card.device, budget);
             seat.measure(card.used_by(id));
             seats.push(seat);
         }

@@ -17,6 +17,7 @@ impl<J: Journal> Core<J> {
             node: self.node.clone(),
             simulated: self.simulation.is_some(),
             instance: self.instance,
+            drained: self.drain != Default::default(),
             cards: self.readings.cards(),
             leases,
         }));
@@ -56,6 +57,17 @@ impl<J: Journal> Core<J> {
                 }
             }
             ToAgent::Resize(id, resize) => self.on_resize(id, resize, now.tick),
+            ToAgent::Service(drain, cleared) => {
+                self.drain = drain;
+                self.cleared.extend(cleared);
+                self.readings.fresh(now.tick);
+            }
+            ToAgent::Idle(id, span) => self
+                .stays
+                .get(&id)
+                .into_iter()
+                .for_each(|stay| stay.tell_keepers(ToWrapper::Idle(span), &mut self.actions)),
+            ToAgent::Evict(pid, eviction) => self.evict(pid, eviction),
             ToAgent::Withdraw(id) => self.withdraw(id),
             ToAgent::Expiry(id, expired) => {
                 _ = self.stays.entry(id).and_modify(|stay| stay.set_expired(expired, Some(now.tick)))

@@ -183,7 +183,7 @@ impl<J: Journal> Core<J> {
                 rising |= stay.counting.tally(seat).firm > floor;
                 card.outside = card.outside - credit;
                 card.attributable &= credit == Mib::ZERO;
-                card.usage.push(Usage { lease: stay.tenancy.lease.id(), used: credit });
+                card.usage.push(Usage { lease: stay.tenancy.lease.id(), used: credit, active: card.busy });
             }
         }
         rising

@@ -90,6 +90,7 @@ impl<J: Journal> Core<J> {
         let stay = self.stays.get_mut(&id).expect("it has a grant");
         let before = stay.tenancy.clone();
         stay.start(now);
+        stay.tenancy.by_root |= user.uid == 0;
         stay.tenancy.attached.retain(|own| *own != process);
         stay.tenancy.attached.push(process);
         if !guest {
@@ -154,6 +155,7 @@ impl<J: Journal> Core<J> {
             .filter(own)
             .ok_or_else(|| Reason::WrongState.because(format!("lease {id} has ended")))?;
         stay.start(now);
+        stay.tenancy.by_root |= user.uid == 0;
         stay.tenancy.attached.retain(|own| *own != guest);
         stay.tenancy.attached.push(guest);
         (stay.shared, stay.unverified, stay.next_census) = (true, false, Some(now.tick));

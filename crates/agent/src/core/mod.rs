@@ -6,6 +6,7 @@ mod admission;
 mod adoption;
 mod coordinator;
 mod counts;
+mod eviction;
 mod guests;
 mod processes;
 mod readings;
@@ -17,12 +18,13 @@ mod wrappers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpulease_core::accounting::Claim;
 use gpulease_core::hold::{Closed, Growth, ToWrapper};
 use gpulease_core::link::{FromAgent, Hello};
 use gpulease_core::{
-    Denial, DeviceUuid, EndReason, Lease, LeaseId, NodeName, Now, ProcessId, Reading, Simulation, Tenancy, Tick,
+    Denial, DeviceUuid, Drain, EndReason, Lease, LeaseId, NodeName, Now, ProcessId, Reading, Simulation, Tenancy, Tick,
 };
 use gpulease_host::membership::Roster;
 use gpulease_host::process::Signal;
@@ -48,7 +50,7 @@ pub enum Action {
     Tell(LeaseId, ToWrapper),
     TellGuest(LeaseId, ProcessId, ToWrapper),
     /// Read the cards, and answer with [`Core::on_observation`].
-    Read(Roster),
+    Read(Errand),
     /// Look through all processes, and answer with [`Core::on_census`].
     Census(Roster, Vec<LeaseId>),
     Signal {
@@ -56,9 +58,22 @@ pub enum Action {
         owner: u32,
         signal: Signal,
     },
+    /// Tell a process with no lease that it will be stopped after this long, or signal it.
+    Warn(ProcessId, u32, Duration),
+    Evict(ProcessId, u32, Signal),
     /// Answers the oldest [`Core::on_refresh`].
     Refreshed,
     Adopted(LeaseId, Result<Box<Lease>, Denial>),
+}
+
+/// What a reading needs to know.
+#[derive(Debug)]
+pub struct Errand {
+    pub roster: Roster,
+    /// The drained cards that have no lease left, to let go of.
+    pub idle: Drain,
+    /// Cards whose hardware faults are to be forgotten.
+    pub cleared: Vec<DeviceUuid>,
 }
 
 /// A reading, with the processes behind each lease's use.
@@ -66,6 +81,8 @@ pub enum Action {
 pub struct Observation {
     pub reading: Reading,
     pub holders: Vec<(LeaseId, ProcessId)>,
+    /// The processes with no lease that can be seen, with their uids.
+    pub outsiders: Vec<(ProcessId, u32)>,
     /// The children of each wrapper, if they were looked at this time.
     pub wards: Option<Vec<(LeaseId, ProcessId)>>,
 }
@@ -85,6 +102,10 @@ pub struct Core<J> {
     /// Why the journal failed, and until when grants pause for it.
     journal_fault: Option<(String, Tick)>,
     readings: Readings,
+    drain: Drain,
+    cleared: Vec<DeviceUuid>,
+    /// The processes with no lease in the latest reading: each one's uid, and whether it has been warned.
+    outsiders: BTreeMap<ProcessId, (u32, bool)>,
     link: Link,
     census_running: bool,
     refreshes: Vec<Fresh>,
@@ -215,6 +236,9 @@ impl<J: Journal> Core<J> {
             doubts: BTreeMap::new(),
             journal_fault: None,
             readings: Readings::default(),
+            drain: Drain::default(),
+            cleared: Vec::new(),
+            outsiders: BTreeMap::new(),
             link: Link::Down,
             census_running: false,
             refreshes: Vec::new(),

@@ -81,7 +81,7 @@ impl<J: Journal> Core<J> {
         let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.stop.is_none()) else { return };
         let tenancy = &mut stay.tenancy;
         (tenancy.lease.state, tenancy.lease.end_reason) = (LeaseState::Ending, Some(reason));
-        let (mut kill_at, owner) = (now + tenancy.lease.ticket.request.grace, tenancy.lease.ticket.owner.uid);
+        let (mut kill_at, owner) = (now + tenancy.lease.ticket.request.grace, tenancy.signals_as());
         let wrapper = tenancy.wrapper.filter(|_| stay.outcome.is_none());
         if wrapper.is_some() && tenancy.command.is_none() && tenancy.started.is_none() {
             return self.close(id, reason, now);
@@ -162,7 +162,7 @@ impl<J: Journal> Core<J> {
                 (false, false) => &[Signal::TERM, Signal::CONT],
                 (false, true) => &[],
             };
-            let owner = stay.tenancy.lease.ticket.owner.uid;
+            let owner = stay.tenancy.signals_as();
             for &signal in signals {
                 let targets = job.iter().filter(|process| !stay.guests.contains(process));
                 self.actions.extend(targets.map(|&process| Action::Signal { process, owner, signal }));
@@ -207,7 +207,12 @@ impl<J: Journal> Core<J> {
     }
 
     /// Notes each lease's use and GPU processes, and ends those that have lingered long enough.
-    pub(super) fn measure(&mut self, Observation { reading, holders, wards }: &Observation, began_at: Tick, now: Now) {
+    pub(super) fn measure(
+        &mut self,
+        Observation { reading, holders, wards, .. }: &Observation,
+        began_at: Tick,
+        now: Now,
+    ) {
         let (mut spent, mut started) = (Vec::new(), Vec::new());
         for (id, stay) in self.stays.iter_mut().filter(|(_, stay)| stay.is_held()) {
             let (peak, known) = (stay.tenancy.lease.peak(), stay.tenancy.others.clone());

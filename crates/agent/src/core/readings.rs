@@ -1,10 +1,11 @@
 //! When to read the cards, and who waits for a reading.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpulease_core::{DeviceUuid, LeaseId, Now, READING_MAX_AGE, Reading, Tick};
+use gpulease_core::{DeviceUuid, Drain, LeaseId, Now, READING_MAX_AGE, Reading, Tick};
 
-use super::{Action, Core, Journal, Link, Observation, Phase};
+use super::{Action, Core, Errand, Journal, Link, Observation, Phase};
 
 const READ_EVERY: Duration = Duration::from_secs(1);
 /// A driver returns a dead job's memory a moment later, so after an ending the cards are read faster for a while.
@@ -105,6 +106,7 @@ impl<J: Journal> Core<J> {
         }
         self.measure(&observation, self.readings.began_at, now);
         self.watch_budgets(&observation.reading, now.tick);
+        self.note_outsiders(&observation.outsiders);
         let readings = &mut self.readings;
         (readings.finished, readings.unsent, readings.repeated) = (readings.begun, true, false);
         readings.latest = Some((observation.reading, readings.began_at));
@@ -112,7 +114,21 @@ impl<J: Journal> Core<J> {
 
     fn read(&mut self) {
         self.stays.values_mut().for_each(|stay| stay.counting.reading_begins());
-        self.actions.push(Action::Read(self.roster()));
+        let in_use: BTreeSet<&DeviceUuid> = self
+            .stays
+            .values()
+            .filter(|stay| stay.is_held())
+            .flat_map(|stay| &stay.tenancy.lease.seats)
+            .map(|seat| &seat.uuid)
+            .collect();
+        let drained =
+            self.readings.cards().into_iter().filter(|card| self.drain.covers(card) && !in_use.contains(card));
+        let errand = Errand {
+            roster: self.roster(),
+            idle: Drain { whole: false, cards: drained.collect() },
+            cleared: std::mem::take(&mut self.cleared),
+        };
+        self.actions.push(Action::Read(errand));
     }
 
     /// Someone is about to ask the coordinator about this host, and wants the answer current.

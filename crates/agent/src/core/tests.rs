@@ -37,8 +37,7 @@ impl Host {
     fn new() -> Host {
         let disk_full = Rc::new(Cell::new(false));
         let uuid = "GPU-a".parse().unwrap();
-        let device =
-            Device { uuid, index: 0, cuda_index: Some(0), model: "".into(), total: Mib::gib(24), reserved: Mib(0) };
+        let device = Device { total: Mib::gib(24), ..Device::new(uuid, 0, String::new()) };
         let mut host = Host {
             core: Core::new("a".parse().unwrap(), 1, None, None, Disk(disk_full.clone())),
             now: Now::default() + Duration::from_secs(100),

@@ -1,17 +1,44 @@
 //! The one path to a GPU. Errors are per card, and none is ever read as "free".
 
+mod card;
+mod health;
 mod raw;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use gpulease_core::text::clean;
-use gpulease_core::{Device, Mib, NodeName};
+use gpulease_core::{Device, DeviceSelector, DeviceUuid, Drain, Mib, NodeName};
 use nvml_wrapper::Nvml;
-use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::error::NvmlError;
 
-use raw::List;
+pub use health::FATAL_XIDS;
+use health::Health;
+
+/// Readings can come hundreds of times a second, and what changes slowly is asked no more often than this.
+const SLOW_EVERY: Duration = Duration::from_millis(900);
+
+/// NVML sees a lost card again only when it is started anew.
+const RESTART_EVERY: Duration = Duration::from_secs(10);
+
+/// What the operator has said about this host's cards.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub excluded: Vec<DeviceSelector>,
+    /// The size of a device that reports none.
+    pub unified: Option<Mib>,
+    pub fatal_xids: BTreeSet<u64>,
+}
+
+/// Who has computed on a card lately.
+#[derive(Debug, Clone, Default)]
+pub(crate) enum Activity {
+    #[default]
+    Unknown,
+    Card(bool),
+    Processes(Vec<u32>),
+}
 
 /// The unversioned name is often missing in containers, and may be a stub for linking.
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
@@ -25,6 +52,10 @@ pub struct NoLibrary(pub String);
 pub(crate) struct Sample {
     pub device: Device,
     pub fault: Option<String>,
+    /// The fault is how it is set up, and no sign that it is broken.
+    on_purpose: bool,
+    pub let_go: bool,
+    pub activity: Activity,
     pub exclusive: bool,
     /// The larger of the figures from before and after the process lists.
     pub used: Mib,
@@ -46,15 +77,33 @@ pub(crate) struct Listed {
 pub(crate) struct Driver {
     library: PathBuf,
     node: NodeName,
+    settings: Settings,
     /// Never dropped: shutting down can hang, and panics if the library lacks the function.
     nvml: Option<&'static Nvml>,
-    /// What each card last said about itself, for when it stops answering.
-    known: BTreeMap<u32, Device>,
+    /// `None` while NVML is shut down.
+    session: Option<Session>,
+    /// What each card, or its instances, last said about itself, for when it stops answering.
+    known: BTreeMap<u32, Vec<Device>>,
+    health: Health,
+}
+
+/// What is good only until NVML is shut down.
+struct Session {
+    began: Instant,
+    events: Option<raw::Events>,
+    /// The cards that have been opened, with their handles.
+    opened: BTreeMap<u32, usize>,
+    distances: Option<Vec<Vec<u8>>>,
+    /// For each card: when it was last asked, the time of the driver's last sample, and the answer.
+    activity: BTreeMap<u32, (Instant, u64, Activity)>,
+    has_lost_card: bool,
 }
 
 impl Driver {
-    pub fn new(library: PathBuf, node: NodeName) -> Driver {
-        Driver { library, node, nvml: None, known: BTreeMap::new() }
+    /// Hardware faults are remembered in `faults_file`.
+    pub fn new(library: PathBuf, node: NodeName, settings: Settings, faults_file: PathBuf) -> Driver {
+        let health = Health::new(settings.fatal_xids.clone(), faults_file);
+        Driver { library, node, settings, nvml: None, session: None, known: BTreeMap::new(), health }
     }
 
     pub fn check_library(&mut self) -> Result<(), NoLibrary> {
@@ -67,113 +116,209 @@ impl Driver {
     }
 
     fn connect(&mut self) -> Result<&'static Nvml, NvmlError> {
-        if let Some(nvml) = self.nvml {
-            return Ok(nvml);
+        let nvml = match self.nvml {
+            Some(nvml) if self.session.is_some() => return Ok(nvml),
+            Some(nvml) => raw::start_again(nvml).map(|()| nvml)?,
+            None => *self.nvml.insert(Box::leak(Box::new(Nvml::builder().lib_path(self.library.as_os_str()).init()?))),
+        };
+        let (began, events) = (Instant::now(), raw::Events::new(nvml));
+        self.session = Some(Session {
+            began,
+            events,
+            opened: BTreeMap::new(),
+            distances: None,
+            activity: BTreeMap::new(),
+            has_lost_card: false,
+        });
+        Ok(nvml)
+    }
+
+    fn disconnect(&mut self) {
+        self.take_events();
+        if let Some((nvml, session)) = self.nvml.zip(self.session.take()) {
+            raw::shut_down(nvml, session.events);
         }
-        let nvml = Nvml::builder().lib_path(self.library.as_os_str()).init()?;
-        Ok(*self.nvml.insert(Box::leak(Box::new(nvml))))
+    }
+
+    fn take_events(&mut self) {
+        let Some(Session { events: Some(events), opened, .. }) = &self.session else { return };
+        for (handle, xid) in events.pending() {
+            let cards = opened.iter().filter(|(_, own)| **own == handle).filter_map(|(index, _)| self.known.get(index));
+            cards.flatten().for_each(|card| self.health.on_xid(&card.uuid, xid));
+        }
+    }
+
+    pub fn clear_fault(&mut self, card: &DeviceUuid) {
+        self.health.clear(card);
     }
 
     /// Every card, and the driver's own fault if it has one. It may block for ever.
-    pub fn sample(&mut self) -> (Vec<Sample>, Option<String>) {
-        let (nvml, count) = match self.connect().and_then(|nvml| Ok((nvml, nvml.device_count()?))) {
+    ///
+    /// A card cannot be reset while any process has it open, so those in `idle` are not: NVML is started anew without
+    /// them or, if they are all, not at all.
+    pub fn sample(&mut self, idle: &Drain) -> (Vec<Sample>, Option<String>) {
+        let spared: BTreeSet<u32> = self
+            .known
+            .iter()
+            .filter(|(_, cards)| cards.iter().all(|card| idle.covers(&card.uuid)))
+            .map(|(index, _)| *index)
+            .collect();
+        let stale = |session: &Session| {
+            spared.iter().any(|index| session.opened.contains_key(index))
+                || (session.has_lost_card && session.began.elapsed() >= RESTART_EVERY)
+        };
+        let all_spared = !spared.is_empty() && spared.len() == self.known.len();
+        if all_spared || self.session.as_ref().is_some_and(stale) {
+            self.disconnect();
+        }
+        let let_go = |device: &Device| Sample { let_go: true, ..failed(device.clone(), "it is drained".into()) };
+        if all_spared {
+            return (self.known.values().flatten().map(let_go).collect(), None);
+        }
+        let (nvml, count) = match self.connect().and_then(|nvml| Ok((nvml, nvml.device_count()?.min(256)))) {
             Ok(found) => found,
             Err(error) => {
-                self.nvml.take_if(|_| matches!(error, NvmlError::Uninitialized));
+                self.session.take_if(|_| matches!(error, NvmlError::Uninitialized));
                 let fault = format!("the NVIDIA driver cannot be used: {}", explain(&error));
                 return (
-                    self.known.values().map(|device| failed(device.clone(), fault.clone())).collect(),
+                    self.known.values().flatten().map(|device| failed(device.clone(), fault.clone())).collect(),
                     Some(fault),
                 );
             }
         };
-        let results: Vec<_> = (0..count.min(256)).map(|index| read_card(nvml, index)).collect();
-        for sample in results.iter().flatten() {
+        let results: Vec<_> =
+            (0..count).map(|index| (!spared.contains(&index)).then(|| self.read(nvml, index))).collect();
+        for sample in results.iter().flatten().flatten().flatten() {
             // Where a card is gone, those after it move up.
-            self.known.retain(|index, device| *index == sample.device.index || device.uuid != sample.device.uuid);
+            self.known.retain(|index, cards| {
+                *index == sample.device.index || cards.iter().all(|card| card.uuid != sample.device.uuid)
+            });
         }
-        let mut samples: Vec<Sample> =
-            results.into_iter().zip(0..).map(|(result, index)| self.recall(index, result)).collect();
+        let mut samples = Vec::new();
+        for (result, index) in results.into_iter().zip(0..) {
+            samples.extend(match result {
+                Some(result) => self.recall(index, result),
+                None => self.known.get(&index).into_iter().flatten().map(let_go).collect(),
+            });
+        }
+        self.take_events();
         number_for_cuda(&mut samples);
+        self.add_distances(nvml, count, &mut samples);
+        for sample in &mut samples {
+            let broken = sample.fault.is_some() && !sample.on_purpose && !sample.let_go;
+            self.session.iter_mut().for_each(|session| session.has_lost_card |= broken);
+            if broken {
+                self.health.on_condition(&sample.device.uuid, true);
+            }
+            sample.fault = sample.fault.take().or_else(|| self.health.fault(&sample.device.uuid));
+        }
         (samples, None)
     }
 
-    fn recall(&mut self, index: u32, result: Result<Sample, NvmlError>) -> Sample {
+    fn read(&mut self, nvml: &Nvml, index: u32) -> Result<Vec<Sample>, NvmlError> {
+        let (card, session) = (nvml.device_by_index(index)?, self.session.as_mut().ok_or(NvmlError::Uninitialized)?);
+        if session.opened.insert(index, raw::handle(&card)).is_none() {
+            session.events.iter().for_each(|events| events.register(&card));
+        }
+        let mut samples = card::read(&card, index, &self.settings)?;
+        if session.activity.get(&index).is_none_or(|(at, ..)| at.elapsed() >= SLOW_EVERY) {
+            let (seen, activity) = raw::activity(&card, session.activity.get(&index).map_or(0, |(_, seen, _)| *seen));
+            session.activity.insert(index, (Instant::now(), seen, activity));
+            for sample in samples
+                .iter()
+                .filter(|sample| sample.fault.is_none() && self.health.fault(&sample.device.uuid).is_some())
+                .collect::<Vec<_>>()
+            {
+                self.health.on_condition(&sample.device.uuid, raw::needs_reset(&card));
+            }
+        }
+        samples.iter_mut().for_each(|sample| sample.activity = session.activity[&index].2.clone());
+        Ok(samples)
+    }
+
+    /// They do not change while the same cards answer, and cost two calls a pair.
+    fn add_distances(&mut self, nvml: &Nvml, count: u32, samples: &mut [Sample]) {
+        let Some(Session { distances, opened, .. }) = &mut self.session else { return };
+        let open = |index: u32| opened.contains_key(&index).then(|| nvml.device_by_index(index).ok()).flatten();
+        distances.take_if(|rows| rows.len() != opened.len());
+        let rows = distances.get_or_insert_with(|| {
+            let row = |from: &u32| {
+                (0..count)
+                    .map(|to| {
+                        open(*from)
+                            .zip(open(to))
+                            .filter(|_| *from != to)
+                            .and_then(|(from, to)| raw::distance(&from, &to))
+                    })
+                    .collect::<Vec<_>>()
+            };
+            let told = |row: Vec<Option<u8>>| {
+                if row.iter().any(Option::is_some) {
+                    row.iter().map(|it| it.unwrap_or(raw::FARTHEST)).collect()
+                } else {
+                    Vec::new()
+                }
+            };
+            opened.keys().map(row).map(told).collect()
+        });
+        for sample in samples {
+            sample.device.distances = opened
+                .keys()
+                .position(|index| *index == sample.device.index)
+                .map(|at| rows[at].clone())
+                .unwrap_or_default();
+        }
+    }
+
+    fn recall(&mut self, index: u32, result: Result<Vec<Sample>, NvmlError>) -> Vec<Sample> {
         let known = self.known.get(&index).cloned();
         match result {
-            Ok(mut sample) => {
-                if let Some(known) =
-                    known.filter(|known| sample.device.total == Mib::ZERO && known.uuid == sample.device.uuid)
-                {
-                    sample.device = known;
+            Ok(mut samples) => {
+                for sample in samples.iter_mut().filter(|sample| sample.device.total == Mib::ZERO) {
+                    let before = known.iter().flatten().find(|known| known.uuid == sample.device.uuid);
+                    sample.device = before.unwrap_or(&sample.device).clone();
                 }
-                self.known.insert(index, sample.device.clone());
-                sample
+                self.known.insert(index, samples.iter().map(|sample| sample.device.clone()).collect());
+                samples
             }
             Err(error) => {
                 let node: String = self.node.as_str().chars().take(64).collect();
-                let uuid = format!("unknown-{node}-{index}").parse().expect("a node name is plain");
-                let model = "unknown".to_owned();
-                let unknown = Device { uuid, index, cuda_index: None, model, total: Mib::ZERO, reserved: Mib::ZERO };
-                failed(known.unwrap_or(unknown), explain(&error))
+                let unknown = Device::new(
+                    format!("unknown-{node}-{index}").parse().expect("a node name is plain"),
+                    index,
+                    "unknown".to_owned(),
+                );
+                known.unwrap_or(vec![unknown]).into_iter().map(|device| failed(device, explain(&error))).collect()
             }
         }
     }
 }
 
 fn failed(device: Device, fault: String) -> Sample {
-    Sample { device, fault: Some(fault), exclusive: false, used: Mib::ZERO, processes: None, mps: false, bus: None }
+    let (fault, activity) = (Some(fault), Activity::Unknown);
+    Sample {
+        device,
+        fault,
+        on_purpose: false,
+        let_go: false,
+        activity,
+        exclusive: false,
+        used: Mib::ZERO,
+        processes: None,
+        mps: false,
+        bus: None,
+    }
 }
 
 fn is_missing(error: &NvmlError) -> bool {
     matches!(error, NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)
 }
 
-fn read_card(nvml: &Nvml, index: u32) -> Result<Sample, NvmlError> {
-    let card = nvml.device_by_index(index)?;
-    let uuid = card.uuid()?.parse().map_err(|_| NvmlError::Unknown)?;
-    let model = card.name().map_or_else(|_| "unknown".to_owned(), |name| clean(&name, 96));
-    let device = Device { uuid, index, cuda_index: None, model, total: Mib::ZERO, reserved: Mib::ZERO };
-    if card.mig_mode().is_ok_and(|mode| mode.current == 1) {
-        return Ok(failed(device, "MIG is on, and gpulease does not lease MIG instances".into()));
-    }
-    let bus = card.pci_info().ok().map(|pci| (pci.domain, pci.bus, pci.device));
-
-    // The calls are not atomic: memory that a process frees between them is in the first total, and memory that it
-    // takes is in the second.
-    let before = raw::memory(&card);
-    let [compute, graphics, mps] = [List::Compute, List::Graphics, List::Mps].map(|list| raw::processes(&card, list));
-    let (before, after) = match (before, raw::memory(&card)) {
-        (Ok(before), Ok(after)) if after.total > Mib::ZERO => (before, after),
-        (Err(error), _) | (_, Err(error)) if !is_missing(&error) => return Ok(failed(device, explain(&error))),
-        _ => return Ok(Sample { bus, ..failed(device, "it does not report its memory (not supported)".into()) }),
-    };
-    let mode = card.compute_mode().ok();
-    let clients = mps.unwrap_or_default();
-    Ok(Sample {
-        device: Device { total: after.total, reserved: after.reserved, ..device },
-        fault: (mode == Some(ComputeMode::Prohibited)).then(|| "its compute mode is 'prohibited'".to_owned()),
-        exclusive: matches!(mode, Some(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread)),
-        used: before.used.max(after.used),
-        mps: !clients.is_empty(),
-        processes: compute.ok().map(|compute| merge([compute, graphics.unwrap_or_default(), clients].concat())),
-        bus,
-    })
-}
-
-/// A process can be in several lists, each giving its whole use.
-fn merge(listed: Vec<Listed>) -> Vec<Listed> {
-    let mut by_pid: BTreeMap<u32, Listed> = BTreeMap::new();
-    for process in listed {
-        let merged = by_pid.entry(process.pid).or_insert(process);
-        (merged.used, merged.compute) = (merged.used.max(process.used), merged.compute || process.compute);
-    }
-    by_pid.into_values().collect()
-}
-
 /// Under `CUDA_DEVICE_ORDER=PCI_BUS_ID` a card's index is its rank on the bus, provided that CUDA counts every card.
 fn number_for_cuda(samples: &mut [Sample]) {
-    if let [only] = samples {
+    if let [only] = samples
+        && only.device.instance.is_none()
+    {
         only.device.cuda_index = Some(0);
     } else if let Some(buses) = samples.iter().map(|sample| sample.bus).collect::<Option<Vec<_>>>() {
         for (at, sample) in samples.iter_mut().enumerate() {

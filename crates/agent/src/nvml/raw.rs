@@ -1,13 +1,15 @@
-//! The two calls that nvml-wrapper cannot make safely on every driver.
+//! The calls that nvml-wrapper cannot make safely on every driver.
 
 #![allow(unsafe_code)]
 
 use gpulease_core::Mib;
-use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
-use nvml_wrapper_sys::bindings::nvmlMemory_t;
+use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{
+    nvmlEventData_t, nvmlEventSet_t, nvmlFieldValue_t, nvmlMemory_t, nvmlProcessUtilizationSample_t,
+};
 
-use super::{Listed, is_missing};
+use super::{Activity, Listed, is_missing};
 
 const MAX_PID: u32 = 1 << 22;
 const MAX_PROCESSES: u32 = 1 << 16;
@@ -104,4 +106,107 @@ fn entry(words: &[u64], list: List) -> Option<Listed> {
     let used = Some(*words.get(1)?).filter(|bytes| *bytes != u64::MAX).map(Mib::from_bytes_up);
     let sane = (1..=MAX_PID).contains(&pid) && used.is_none_or(|used| used <= Mib::MAX);
     sane.then_some(Listed { pid, used, compute: list != List::Graphics })
+}
+
+/// The distance between cards that are as far apart as one host allows, or of which the driver says nothing.
+pub(super) const FARTHEST: u8 = 6;
+
+/// Gives the code of a function that the library may lack.
+macro_rules! call {
+    ($nvml:expr, $function:ident($($argument:expr),*)) => {
+        // SAFETY: handles are live, and each pointer is to a value of the type that nvml.h gives.
+        $nvml.lib().$function.as_ref().ok().map(|function| unsafe { function($($argument),*) })
+    };
+}
+
+pub(super) fn handle(card: &Device) -> usize {
+    // SAFETY: it is only compared, or given back to NVML.
+    unsafe { card.handle() as usize }
+}
+
+pub(super) fn start_again(nvml: &Nvml) -> Result<(), NvmlError> {
+    call!(nvml, nvmlInit_v2()).map_or(Err(NvmlError::FunctionNotFound), nvml_try)
+}
+
+pub(super) fn shut_down(nvml: &Nvml, events: Option<Events>) {
+    events.map(|events| call!(nvml, nvmlEventSetFree(events.1 as nvmlEventSet_t)));
+    call!(nvml, nvmlShutdown());
+}
+
+/// The critical Xids of the cards that are registered.
+pub(super) struct Events(&'static Nvml, usize);
+
+impl Events {
+    pub fn new(nvml: &'static Nvml) -> Option<Events> {
+        let mut set: nvmlEventSet_t = std::ptr::null_mut();
+        (call!(nvml, nvmlEventSetCreate(&mut set)) == Some(0)).then_some(Events(nvml, set as usize))
+    }
+
+    pub fn register(&self, card: &Device) {
+        const CRITICAL_XID: u64 = 0x8;
+        call!(self.0, nvmlDeviceRegisterEvents(card.handle(), CRITICAL_XID, self.1 as nvmlEventSet_t));
+    }
+
+    /// Each card's handle with its Xid. It does not wait.
+    pub fn pending(&self) -> Vec<(usize, u64)> {
+        let next = || {
+            // SAFETY: it is plain integers and a pointer.
+            let mut event: nvmlEventData_t = unsafe { std::mem::zeroed() };
+            (call!(self.0, nvmlEventSetWait_v2(self.1 as nvmlEventSet_t, &mut event, 0)) == Some(0))
+                .then_some((event.device as usize, event.eventData))
+        };
+        std::iter::from_fn(next).take(256).collect()
+    }
+}
+
+/// The driver's own verdict. One that gives none asks for nothing.
+pub(super) fn needs_reset(card: &Device) -> bool {
+    const RECOVERY_ACTION: u32 = 230;
+    // SAFETY: it is plain integers.
+    let mut field = nvmlFieldValue_t { fieldId: RECOVERY_ACTION, ..unsafe { std::mem::zeroed() } };
+    let told =
+        call!(card.nvml(), nvmlDeviceGetFieldValues(card.handle(), 1, &mut field)) == Some(0) && field.nvmlReturn == 0;
+    // SAFETY: the field is an unsigned number, and the union began as zeroes.
+    told && unsafe { field.value.uiVal } != 0
+}
+
+pub(super) fn gpu_instance(instance: &Device) -> Option<u32> {
+    let mut id = 0;
+    (call!(instance.nvml(), nvmlDeviceGetGpuInstanceId(instance.handle(), &mut id)) == Some(0)).then_some(id)
+}
+
+/// It asks whether peers can use NVLink, and not where a link leads, which behind an NVSwitch is no card.
+pub(super) fn distance(from: &Device, to: &Device) -> Option<u8> {
+    const NVLINK: u32 = 2;
+    let (mut status, mut level) = (u32::MAX, 0);
+    if call!(from.nvml(), nvmlDeviceGetP2PStatus(from.handle(), to.handle(), NVLINK, &mut status)) == Some(0)
+        && status == 0
+    {
+        return Some(0);
+    }
+    let told =
+        call!(from.nvml(), nvmlDeviceGetTopologyCommonAncestor(from.handle(), to.handle(), &mut level)) == Some(0);
+    told.then(|| (level / 10 + 1).min(FARTHEST.into()) as u8)
+}
+
+/// Who has computed since the driver's sample at the time `seen`, and the time of its latest.
+pub(super) fn activity(card: &Device, seen: u64) -> (u64, Activity) {
+    const NOT_FOUND: u32 = 6;
+    const ROOM: usize = 1024;
+    // SAFETY: they are plain integers.
+    let (mut samples, mut count) =
+        (vec![unsafe { std::mem::zeroed::<nvmlProcessUtilizationSample_t>() }; ROOM], ROOM as u32);
+    let code =
+        call!(card.nvml(), nvmlDeviceGetProcessUtilization(card.handle(), samples.as_mut_ptr(), &mut count, seen));
+    samples.truncate(if code == Some(0) { count as usize } else { 0 });
+    let latest = samples.iter().map(|sample| sample.timeStamp).fold(seen, u64::max);
+    let active: Vec<u32> =
+        samples.iter().filter(|it| (it.smUtil | it.memUtil | it.encUtil | it.decUtil) != 0).map(|it| it.pid).collect();
+    let activity = match (code, card.utilization_rates()) {
+        // A busy card with no process to show for it is one whose processes the driver does not tell apart.
+        (_, Ok(rates)) if active.is_empty() => Activity::Card((rates.gpu | rates.memory) != 0),
+        (Some(0 | NOT_FOUND), _) => Activity::Processes(active),
+        _ => Activity::Unknown,
+    };
+    (latest, activity)
 }

@@ -63,14 +63,14 @@ pub fn wanted(request: &Request) -> String {
 
 /// `8.0 GiB on GPU 0 and 8.0 GiB on GPU 1`.
 pub fn seats(seats: &[Seat]) -> String {
-    let each: Vec<_> = seats.iter().map(|seat| format!("{} on GPU {}", seat.budget, seat.index)).collect();
+    let each: Vec<_> = seats.iter().map(|seat| format!("{} on GPU {}", seat.budget, seat.label())).collect();
     each.join(" and ")
 }
 
 /// Like [`seats`], for a lease that may be on other hosts: `8.0 GiB on GPUs 0,1 of a and GPU 3 of b`.
 pub fn placed(seats: &[Seat]) -> String {
     let on_node = |seats: &[Seat]| {
-        let indices: Vec<String> = seats.iter().map(|seat| seat.index.to_string()).collect();
+        let indices: Vec<String> = seats.iter().map(|seat| seat.label()).collect();
         format!("GPU{} {} of {}", if seats.len() > 1 { "s" } else { "" }, indices.join(","), seats[0].node)
     };
     let nodes: Vec<String> = seats.chunk_by(|a, b| a.node == b.node).map(on_node).collect();
@@ -85,7 +85,7 @@ pub fn short_model(model: &str) -> &str {
 /// Explains a wait. `opening` starts the headline, as in `waiting for 8 GiB (2nd in line)`.
 pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Message {
     let host = wait.node.as_ref().map(|node| format!(" of {node}")).unwrap_or_default();
-    let message = match (wait.obstacle, wait.closest.as_slice()) {
+    let mut message = match (wait.obstacle, wait.closest.as_slice()) {
         (Obstacle::Stale, _) => {
             return Message::new(format!("{opening}. The GPU driver is not answering, so nothing is granted for now."))
                 .hint("running jobs are not affected; if nvidia-smi hangs too, the host's driver needs attention");
@@ -97,23 +97,49 @@ pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Mes
         (_, []) => Message::new(format!("{opening}. No suitable card is in service.")),
         (Obstacle::Unavailable, cards) => Message::new(format!("{opening}. Too few suitable cards are in service:"))
             .details(cards.iter().map(card_line).collect()),
-        (Obstacle::Room, [card]) => {
+        (Obstacle::Quota, _) => {
+            let quota = wait.quota.as_deref().unwrap_or("a quota is used up");
+            return Message::new(format!("{opening}: {quota}."))
+                .hint("it starts when one of those leases ends; a --preemptible lease counts against no quota");
+        }
+        (Obstacle::Preempting, _) => {
+            return Message::new(format!("{opening}. The preemptible leases in its way are being stopped."));
+        }
+        (_, [card]) => {
             let state = match request.memory {
+                _ if wait.obstacle == Obstacle::Reservation => format!("which is{}", kept(card)),
                 Memory::All => "which is in use".to_owned(),
                 _ if card.single_process => "which is in exclusive-process mode and in use".to_owned(),
                 _ => format!("with {} available", card.available),
             };
-            Message::new(format!("{opening}. Closest is GPU {}{host}, {state}:", card.device.index))
+            Message::new(format!("{opening}. Closest is GPU {}{host}, {state}:", card.device.label()))
                 .details(occupants(card, now))
         }
-        (Obstacle::Room, cards) => {
+        (_, cards) => {
             let lines = cards.iter().flat_map(|card| {
-                let heading = format!("GPU {}{host}, with {} available", card.device.index, card.available);
+                let heading = format!(
+                    "GPU {}{host}, with {} available{}",
+                    card.device.label(),
+                    card.available,
+                    card.reserved_for.map(|_| format!(",{}", kept(card))).unwrap_or_default()
+                );
                 std::iter::once(heading).chain(occupants(card, now).into_iter().map(|line| format!("  {line}")))
             });
             Message::new(format!("{opening}. Closest are:")).details(lines.collect())
         }
     };
+
+    match wait.obstacle {
+        Obstacle::Outside => {
+            message.details.push("Outside use is in the way, so no lease's end would be enough.".into())
+        }
+        Obstacle::Reservation => {
+            message.details.push("A job whose --time ends before that one can start may use the gap.".into())
+        }
+        _ => message
+            .details
+            .extend(wait.starts_by.map(|at| format!("It should start within {}.", within_about(at, now)))),
+    }
     let smaller = wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most()));
     let hints: Vec<String> = smaller
         .into_iter()
@@ -131,6 +157,17 @@ pub fn in_line(wait: &Wait) -> String {
     if wait.place == 0 { "not yet in line".to_owned() } else { format!("{} in line", ordinal(wait.place)) }
 }
 
+fn kept(card: &DeviceStatus) -> String {
+    card.reserved_for
+        .map_or(" being kept for an earlier request".into(), |lease| format!(" being kept for lease {lease}"))
+}
+
+/// Rounded up, to the minute once it is more than one.
+pub fn within_about(at: WallTime, now: WallTime) -> String {
+    let secs = at.since(now).as_secs() + 1;
+    format_duration(std::time::Duration::from_secs(if secs > 60 { secs.next_multiple_of(60) } else { secs }))
+}
+
 /// Who holds what on a card, a line each.
 fn occupants(card: &DeviceStatus, now: WallTime) -> Vec<String> {
     let mut rows: Vec<(Mib, String)> = Vec::new();
@@ -142,9 +179,7 @@ fn occupants(card: &DeviceStatus, now: WallTime) -> Vec<String> {
             text += &format!("  (over its {} budget)", holder.budget);
         }
         if let Some(ends_by) = holder.ends_by {
-            let secs = ends_by.since(now).as_secs() + 1;
-            let left = std::time::Duration::from_secs(if secs > 60 { secs.next_multiple_of(60) } else { secs });
-            text += &format!("  ends within {}", format_duration(left));
+            text += &format!("  ends within {}", within_about(ends_by, now));
         }
         rows.push((holder.charged, text));
     }
@@ -175,7 +210,7 @@ pub fn outsiders(card: &DeviceStatus) -> String {
 
 fn card_line(card: &DeviceStatus) -> String {
     let state = card.state.reason().map_or_else(|| format!("{} to lease", card.capacity), str::to_owned);
-    format!("GPU {} ({}): {state}", card.device.index, short_model(&card.device.model))
+    format!("GPU {} ({}): {state}", card.device.label(), short_model(&card.device.model))
 }
 
 /// Says that this host has no GPU to lease, and what can be done without one.
@@ -187,6 +222,7 @@ pub fn no_gpu(cause: &str) -> Message {
 pub fn refusal(request: &Request, refusal: &Refusal) -> Message {
     match refusal {
         Refusal::NoGpu { cause } => no_gpu(cause),
+        Refusal::Policy(invalid) => invalid.clone().into(),
         Refusal::TooFew { matching, cards } => too_few(request, *matching, cards),
         Refusal::TooLarge { cards } => too_large(request, cards),
         Refusal::TooFewNodes { matching, largest } => {
@@ -250,7 +286,7 @@ fn too_few_nodes(request: &Request, matching: u32, largest: Option<(&NodeName, &
         ))
         .hint(format!("try --nodes {matching}")),
         (0, Some((node, card))) => {
-            let (index, model, capacity) = (card.device.index, short_model(&card.device.model), card.capacity);
+            let (index, model, capacity) = (card.device.label(), short_model(&card.device.model), card.capacity);
             let too_large = matches!(request.memory, Memory::Mib(size) if size > capacity);
             Message::new(format!(
                 "{hosts} can hold {each}; the largest is GPU {index} of {node} ({model}), with {capacity} to lease."
@@ -275,7 +311,7 @@ fn too_large(request: &Request, cards: &[DeviceStatus]) -> Message {
             // Two sizes that round alike would read as a contradiction.
             let close = matches!(memory, Memory::Mib(size) if size - card.capacity < Mib(103));
             let capacity = if close { card.capacity.exact() } else { card.capacity.to_string() };
-            let (index, model) = (card.device.index, short_model(&card.device.model));
+            let (index, model) = (card.device.label(), short_model(&card.device.model));
             Message::new(format!(
                 "no card{limit} can hold {memory}; the largest is GPU {index} ({model}), with {capacity} to lease."
             ))

@@ -100,7 +100,7 @@ fn next_try(lease: &Lease, oom: &Oom, need: Mib, nodes: &[NodeStatus]) -> Option
         _ if own.capacity >= need => format!("try --mem {}, which waits for room", flag(own.capacity)),
         Some((node, card)) => {
             let host = if node.name == seat.node { String::new() } else { format!(" of host {}", node.name) };
-            let (index, model) = (card.device.index, short_model(&card.device.model));
+            let (index, model) = (card.device.label(), short_model(&card.device.model));
             format!("GPU {index}{host} ({model}) can hold {}; try --mem {}", card.capacity, flag(card.capacity))
         }
         None => {

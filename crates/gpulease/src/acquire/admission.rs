@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpulease_core::hold::{Grant, ToWrapper};
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{EndReason, Request, Wait};
+use gpulease_core::{EndReason, Obstacle, Wait};
 use gpulease_host::child::Gated;
 use gpulease_host::signals::release_signal;
 use tokio::time::Instant;
@@ -60,6 +60,9 @@ impl Wrapper<'_> {
         let give_up_at = self.patience.map(|patience| Instant::now() + patience);
         loop {
             let answered = progress.wait().is_some() && granted.is_none();
+            // Others are being stopped for this request, so it does not give up on them.
+            let give_up_at =
+                give_up_at.filter(|_| progress.wait().is_none_or(|wait| wait.obstacle != Obstacle::Preempting));
             let deadline = give_up_at.map(|at| if answered { at } else { at + ANSWER_TIMEOUT });
             let event = tokio::select! {
                 biased;
@@ -87,7 +90,9 @@ impl Wrapper<'_> {
                 Event::Lost => {
                     progress.say(Message::new("the server has gone away; reconnecting, and keeping this place in line"))
                 }
-                Event::Message(ToWrapper::Waiting(wait)) if give_up_at.is_some_and(|at| Instant::now() >= at) => {
+                Event::Message(ToWrapper::Waiting(wait))
+                    if wait.obstacle != Obstacle::Preempting && give_up_at.is_some_and(|at| Instant::now() >= at) =>
+                {
                     return Err(self.gave_up(Some(&wait)));
                 }
                 Event::Message(ToWrapper::Waiting(wait)) => {
@@ -99,8 +104,12 @@ impl Wrapper<'_> {
                 Event::Message(ToWrapper::Granted(grant)) => {
                     check_simulated(self.site, grant.simulation.is_some())?;
                     progress.clear();
-                    let lease = link.granted(&grant);
-                    self.request = Request { time_limit: self.request.time_limit, ..lease.ticket.request.clone() };
+                    // A quota may set a time limit. A guest's is the agent's to keep, and a colleague's server sets none.
+                    if !link.guest && !link.is_colleagues() {
+                        self.request.time_limit = grant.request.time_limit;
+                    }
+                    let lease = link.granted(&grant, self.request.time_limit);
+                    self.request = lease.ticket.request.clone();
                     let keeper = (!self.args.no_guard).then(|| Keeper::start(&self.site.base, lease, &grant.totals));
                     let mut enforcement = Enforcement::new(keeper, self.voice);
                     let (keeper, uuids) = (enforcement.keeper.as_ref(), self.args.uuids);

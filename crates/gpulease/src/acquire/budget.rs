@@ -2,7 +2,7 @@
 
 use gpulease_core::hold::{Budget, FromWrapper, Limits, Measured, Overuse, ToWrapper};
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{Lease, Mib, Oom};
+use gpulease_core::{Lease, Mib, Oom, format_duration};
 
 use super::keeper::Keeper;
 use super::link::{Event, Link};
@@ -82,6 +82,13 @@ impl Enforcement {
                 }) {
                     self.voice.say(wording::overuse(link.lease(), overuse));
                 }
+            }
+            Event::Message(ToWrapper::Idle(span)) => {
+                let text = format!(
+                    "the job is not using its GPU while another request waits, and will be stopped in {} unless it does",
+                    format_duration(span)
+                );
+                crate::output::say(&Message::new(text));
             }
             Event::Message(_) => {}
         }

@@ -212,12 +212,13 @@ impl<'a> Link<'a> {
     }
 
     /// The lease as it will be once its command is attached.
-    pub fn granted(&mut self, grant: &Grant) -> &Lease {
+    pub fn granted(&mut self, grant: &Grant, time_limit: Option<Duration>) -> &Lease {
         let lease = &mut self.tenancy.lease;
         (lease.seats, lease.ticket.request.memory) = (grant.seats.clone(), grant.request.memory);
         if self.guest {
             lease.ticket.request = grant.request.clone();
         }
+        lease.ticket.request.time_limit = time_limit;
         lease
     }
 

@@ -89,14 +89,16 @@ impl Progress {
         let mut parts = vec![format!("gpulease: waiting {}, {}", self.waited(), wording::in_line(wait))];
         parts.extend(wait.starts_now.map(|size| format!("--mem {} starts now", size.flag_at_most())));
         match (wait.obstacle, wait.closest.last()) {
-            (Obstacle::Room, Some(card)) => {
+            (Obstacle::Quota, _) => parts.push("held back by a quota".into()),
+            (Obstacle::Preempting, _) => parts.push("preempting".into()),
+            (Obstacle::Room | Obstacle::Outside | Obstacle::Reservation, Some(card)) => {
                 let mut shares: Vec<_> =
                     card.holders.iter().map(|holder| (holder.charged, holder.user.as_str())).collect();
                 shares.push((card.outside, "outside"));
                 shares.retain(|(size, _)| size.0 > 0);
                 shares.sort_by(|a, b| b.cmp(a));
                 let shares: Vec<String> = shares.iter().map(|(size, who)| format!("{who} {size}")).collect();
-                parts.push(format!("GPU {}: {}", card.device.index, shares.join(", ")));
+                parts.push(format!("GPU {}: {}", card.device.label(), shares.join(", ")));
             }
             (Obstacle::Stale, _) => parts.push("the driver is not answering".into()),
             (Obstacle::NoCoordinator, _) => parts.push("the coordinator is away".into()),
@@ -133,9 +135,14 @@ impl Progress {
 
 pub fn gave_up(request: &Request, patience: Option<Duration>, wait: &Wait) -> Failure {
     let request = Request { memory: wait.memory, ..request.clone() };
+    let lack = if matches!(wait.obstacle, Obstacle::NoCoordinator | Obstacle::Down | Obstacle::Quota) {
+        "no grant of"
+    } else {
+        "no room for"
+    };
     let opening = match patience.filter(|patience| !patience.is_zero()) {
-        Some(patience) => format!("no room for {} within {}", wording::wanted(&request), format_duration(patience)),
-        None => format!("no room for {} now", wording::wanted(&request)),
+        Some(patience) => format!("{lack} {} within {}", wording::wanted(&request), format_duration(patience)),
+        None => format!("{lack} {} now", wording::wanted(&request)),
     };
     Failure::new(NOT_GRANTED, wording::wait(&opening, &request, wait, gpulease_host::now().wall))
 }

@@ -17,12 +17,6 @@ const SCRIPT_ENDINGS: [&str; 9] = [".py", ".sh", ".jl", ".R", ".js", ".rb", ".pl
 pub fn build(args: &RequestArgs, command: &[OsString]) -> Result<Request, Invalid> {
     let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
     let memory = match (args.mem, args.max_mem) {
-        (Some(Wanted::Size(Memory::Mib(size))), Some(most)) if size > most => {
-            return Err(Invalid::new(
-                format!("--max-mem {} is less than --mem {}", most.exact(), size.exact()),
-                "a lease starts at --mem and grows to --max-mem",
-            ));
-        }
         (Some(Wanted::Size(memory)), _) => memory,
         (None, Some(most)) => Memory::Mib(most.min(Mib::gib(1))),
         (Some(Wanted::Auto) | None, _) => Memory::All,
@@ -38,12 +32,16 @@ pub fn build(args: &RequestArgs, command: &[OsString]) -> Result<Request, Invali
         visible: visible.map(|list| DeviceSelector::parse_visible(&list.to_string_lossy())),
         model: args.model.clone(),
         name: args.name.clone().unwrap_or_else(|| default_name(command)),
+        project: args.project.clone(),
+        priority: args.priority,
+        preemptible: args.preemptible,
         time_limit: args.time,
         linger: args.linger,
         grace: args.grace,
         parent: std::env::var(LEASE_VARIABLE).ok().and_then(|id| id.parse().ok()),
     }
-    .validated()
+    .validated()?
+    .consistent()
 }
 
 /// The program's and the script's base names. Other arguments may hold secrets, and never leave this process.

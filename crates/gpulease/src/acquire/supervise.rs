@@ -17,7 +17,7 @@ use super::keeper::Keeper;
 use super::link::{Event, Link};
 use super::outcome::Outcome;
 use super::{Wrapper, request, until};
-use crate::exit::{Exit, OVERRUN, TIME_LIMIT};
+use crate::exit::{Exit, OVERRUN, PREEMPTED, TIME_LIMIT};
 use crate::output;
 
 /// Helpers such as Python's resource tracker exit just after their parent, and are not worth a warning.
@@ -104,6 +104,7 @@ impl Wrapper<'_> {
                 let exit = match reason {
                     EndReason::TimeLimit => Exit::Code(TIME_LIMIT),
                     EndReason::Overrun => Exit::Code(OVERRUN),
+                    EndReason::Preempted => Exit::Code(PREEMPTED),
                     _ => exit,
                 };
                 Outcome { started: true, ..Outcome::unstarted(reason.as_str(), exit) }
@@ -175,7 +176,7 @@ impl Wrapper<'_> {
                     }
                 },
                 event = next_event(held) => match (event, &mut *held) {
-                    (Event::Message(ToWrapper::Stop(reason)), Some((link, _))) if !link.is_colleagues() => self.stop(job, reason),
+                    (Event::Message(ToWrapper::Stop(reason)), Some((link, _))) if !link.is_colleagues() || (reason == EndReason::Preempted && self.request.preemptible) => self.stop(job, reason),
                     (event, Some((link, enforcement))) => {
                         if matches!(event, Event::Lost) {
                             self.voice.say(Message::new("the server has gone away; the job runs on, and keeps its lease"));
@@ -203,6 +204,9 @@ impl Wrapper<'_> {
                 format!("the job has reached its --time of {}", format_duration(limit))
             }
             (EndReason::TimeLimit, None) => "the lease has reached its time limit".to_owned(),
+            (EndReason::Preempted, _) => "a request of higher priority needs the job's memory".to_owned(),
+            (EndReason::Idle, _) => "the job has sat idle while another request waited".to_owned(),
+            (EndReason::NodeRemoved, _) => "an operator has removed another of the lease's nodes".to_owned(),
             (EndReason::Overrun, _) => "the job is using memory that is promised to others".to_owned(),
             _ => "the lease was released".to_owned(),
         };

@@ -1,12 +1,32 @@
 //! The flags of the commands that administer a cluster.
 
 use clap::Subcommand;
-use gpulease_core::{NodeName, Role};
+use gpulease_core::{DeviceSelector, NodeName, Role};
 
 use super::DataArgs;
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
+    /// Take a host, or one card, out of service. Jobs that run are left to end
+    Drain {
+        name: NodeName,
+
+        /// Only these cards, by index or UUID
+        #[arg(long, value_name = "ID", value_delimiter = ',')]
+        gpu: Vec<DeviceSelector>,
+
+        /// Return when no lease is left and the agent has let go of the cards, so that they can be reset
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Put a host, or one card, back in service, and clear its hardware faults
+    Resume {
+        name: NodeName,
+
+        /// Only these cards, by index or UUID
+        #[arg(long, value_name = "ID", value_delimiter = ',')]
+        gpu: Vec<DeviceSelector>,
+    },
     /// Forget a host that is down, and free all that it held
     Remove { name: NodeName },
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use gpulease_core::{NodeName, parse_duration};
+use gpulease_core::{DeviceSelector, Mib, NodeName, parse_duration};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -30,6 +30,10 @@ pub struct CoordinatingArgs {
     #[arg(long, env = "GPULEASE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
 
+    /// How long a request waits, for each GPU that it asks for, before cards are cleared for it [default: 30m]
+    #[arg(long, env = "GPULEASE_RESERVE_AFTER", value_name = "D", value_parser = parse_duration)]
+    pub reserve_after: Option<Duration>,
+
     /// More names for the certificate, for stock clients that reach this host by an alias
     #[arg(long, env = "GPULEASE_TLS_NAMES", value_name = "NAMES", value_delimiter = ',')]
     pub tls_names: Vec<String>,
@@ -52,6 +56,18 @@ pub struct HostArgs {
     /// This host's name in `status` [default: the host name]
     #[arg(long, env = "GPULEASE_NODE_NAME", value_name = "NAME")]
     pub node_name: Option<NodeName>,
+
+    /// Cards never to lease, by index or UUID
+    #[arg(long, env = "GPULEASE_EXCLUDE_GPUS", value_name = "IDS", value_delimiter = ',')]
+    pub exclude_gpus: Vec<DeviceSelector>,
+
+    /// The size of a device that shares the host's memory, and so reports none
+    #[arg(long, env = "GPULEASE_UNIFIED_MEMORY", value_name = "SIZE")]
+    pub unified_memory: Option<Mib>,
+
+    /// The Xids that take a card out of service [default: 48,62,64,74,79,95,119,120,140,143]
+    #[arg(long, env = "GPULEASE_FATAL_XIDS", value_name = "XIDS", value_delimiter = ',')]
+    pub fatal_xids: Vec<u64>,
 }
 
 #[derive(Args)]

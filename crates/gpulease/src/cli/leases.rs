@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use gpulease_core::{DeviceSelector, Invalid, LeaseId, MAX_GPUS, Memory, Mib, NodeName, parse_duration};
+use gpulease_core::{DeviceSelector, Invalid, LeaseId, MAX_GPUS, Memory, Mib, NodeName, Priority, parse_duration};
 
 /// What `--mem` may say in a request.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub struct RequestArgs {
     /// How many GPUs, all or nothing
     #[arg(long, value_name = "N", default_value = "1", value_parser = gpu_count, allow_hyphen_values = true)]
     pub gpus: u32,
-    /// The cards to choose from, by index or UUID, such as 1,3
+    /// The cards to choose from, by index or UUID, such as 1,3, or 0:1 for a MIG instance
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     pub gpu_ids: Vec<DeviceSelector>,
     /// Only cards with these words in their name, such as A100
@@ -44,6 +44,18 @@ pub struct RequestArgs {
     /// A label for `status` [default: the program's and the script's name]
     #[arg(long)]
     pub name: Option<String>,
+    /// What it is for, as quotas and reports name it
+    #[arg(long, env = "GPULEASE_PROJECT")]
+    pub project: Option<String>,
+
+    /// low, normal or high. High is for those whom the operator lists
+    #[arg(long, default_value = "normal")]
+    pub priority: Priority,
+
+    /// Let a request of higher priority displace it (TERM, --grace, exit 76). It counts against no quota
+    #[arg(long)]
+    pub preemptible: bool,
+
     /// Stop the job after this long, such as 90s, 1h30m or 2d
     #[arg(long, value_name = "D", value_parser = parse_duration, allow_hyphen_values = true)]
     pub time: Option<Duration>,

@@ -76,7 +76,7 @@ const EXIT_STATUS: &str = "\
 Exit status: the command's own, or
     2  bad usage              124  --time ran out     126  the command cannot be run
    69  it can never fit       125  gpulease failed    127  the command was not found
-   75  not granted in time                            253  stopped for overrunning";
+   75  not granted in time     76  preempted          253  stopped for overrunning";
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Which server")]

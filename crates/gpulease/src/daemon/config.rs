@@ -1,11 +1,13 @@
 //! The daemons' config file. One file may serve both daemons, each taking the keys that are its own.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use gpulease_client::Address;
 use gpulease_core::text::{clean, quoted};
-use gpulease_core::{Invalid, NodeName, SimulatedCards};
+use gpulease_core::{DeviceSelector, Invalid, Mib, NodeName, Policy, Quota, SimulatedCards, parse_duration};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::cli::{CoordinatingArgs, DaemonArgs, HostArgs, LogFormat, SiteArgs};
@@ -32,14 +34,16 @@ pub struct List<T>(pub Vec<T>);
 impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a string, or an array of them")]
+        #[serde(untagged, expecting = "expected a string, or an array of strings or of numbers")]
         enum Written {
             One(String),
             Many(Vec<String>),
+            Numbers(Vec<u64>),
         }
         let joined = match Written::deserialize(from)? {
             Written::One(text) => text,
             Written::Many(texts) => texts.join(","),
+            Written::Numbers(numbers) => numbers.iter().map(u64::to_string).collect::<Vec<_>>().join(","),
         };
         let items = joined.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::parse);
         items
@@ -74,6 +78,74 @@ pub struct Config {
     tls_ca: Option<PathBuf>,
     #[serde(alias = "log_format")]
     log_format: Option<LogFormat>,
+    #[serde(alias = "exclude_gpus")]
+    exclude_gpus: Option<List<DeviceSelector>>,
+    #[serde(alias = "unified_memory")]
+    unified_memory: Option<Parsed<Mib>>,
+    #[serde(alias = "fatal_xids")]
+    fatal_xids: Option<List<u64>>,
+    #[serde(alias = "reserve_after")]
+    reserve_after: Option<Parsed<Span>>,
+    #[serde(alias = "high_priority")]
+    high_priority: Option<List<String>>,
+    #[serde(alias = "end_idle_after")]
+    end_idle_after: Option<Parsed<Limit>>,
+    #[serde(alias = "stop_unleased_after")]
+    stop_unleased_after: Option<Parsed<Limit>>,
+    #[serde(alias = "unleased_allowed")]
+    unleased_allowed: Option<List<String>>,
+    #[serde(default)]
+    quota: Quotas,
+}
+
+struct Span(Duration);
+
+impl FromStr for Span {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Span, Invalid> {
+        parse_duration(text).map(Span)
+    }
+}
+
+/// A duration after which something is stopped, and which must not be taken for "never" by being zero.
+struct Limit(Duration);
+
+impl FromStr for Limit {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Limit, Invalid> {
+        Some(parse_duration(text)?)
+            .filter(|span| !span.is_zero())
+            .map(Limit)
+            .ok_or_else(|| Invalid::new("it must be more than zero", "leave the key out for no limit"))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct Quotas {
+    default: WrittenQuota,
+    user: BTreeMap<String, WrittenQuota>,
+    project: BTreeMap<String, WrittenQuota>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenQuota {
+    mem: Option<Parsed<Mib>>,
+    gpus: Option<u32>,
+    time: Option<Parsed<Limit>>,
+}
+
+impl WrittenQuota {
+    fn read(&self) -> Quota {
+        Quota {
+            memory: self.mem.as_ref().map(|size| size.0),
+            gpus: self.gpus,
+            time: self.time.as_ref().map(|limit| limit.0.0),
+        }
+    }
 }
 
 impl Config {
@@ -85,6 +157,29 @@ impl Config {
             *named = path.parent().unwrap_or(Path::new("")).join(&named);
         }
         Ok(config)
+    }
+
+    /// `reserve_after` is what a flag or variable has set.
+    pub fn policy(&self, reserve_after: Option<Duration>) -> Policy {
+        let names = |list: &Option<List<String>>| list.iter().flat_map(|list| list.0.clone()).collect::<Vec<_>>();
+        let principal = |name: String| {
+            if name.starts_with("token:") || name.starts_with("user:") { name } else { format!("user:{name}") }
+        };
+        let quotas = |written: &BTreeMap<String, WrittenQuota>| {
+            written.iter().map(|(name, quota)| (name.trim().to_owned(), quota.read())).collect()
+        };
+        Policy {
+            reserve_after: reserve_after
+                .or(self.reserve_after.as_ref().map(|span| span.0.0))
+                .unwrap_or(Policy::default().reserve_after),
+            high_priority: names(&self.high_priority).into_iter().map(principal).collect(),
+            default_quota: self.quota.default.read(),
+            user_quotas: quotas(&self.quota.user),
+            project_quotas: quotas(&self.quota.project),
+            end_idle_after: self.end_idle_after.as_ref().map(|limit| limit.0.0),
+            stop_unleased_after: self.stop_unleased_after.as_ref().map(|limit| limit.0.0),
+            unleased_allowed: names(&self.unleased_allowed).into_iter().collect(),
+        }
     }
 
     /// Fills in what no flag or variable has set.
@@ -109,6 +204,9 @@ impl Config {
         or(&mut site.token_file, self.token_file.filter(|_| std::env::var_os(crate::site::TOKEN_VARIABLE).is_none()));
         or(&mut daemon.log_format, self.log_format);
         or(&mut host.node_name, self.node_name.map(|name| name.0));
+        or_list(&mut host.exclude_gpus, self.exclude_gpus);
+        or(&mut host.unified_memory, self.unified_memory.map(|size| size.0));
+        or_list(&mut host.fatal_xids, self.fatal_xids);
         or(&mut coordinating.listen, self.listen);
         or_list(&mut coordinating.tls_names, self.tls_names);
         or(&mut coordinating.tls_cert, self.tls_cert);

@@ -5,18 +5,21 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use gpulease_coordinator::{Certificates, Coordinator, Gate, new_authority};
 use gpulease_core::text::quoted;
-use gpulease_core::{Invalid, NodeName, Role};
+use gpulease_core::{Invalid, NodeName, Policy, Role};
 use gpulease_host::own_uid;
 use gpulease_store::{Change, Contents, Store, StoreError};
 use tokio::net::{TcpListener, UnixListener};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
+use super::config::Config;
 use super::{cannot_start, trusted};
 use crate::cli::CoordinatingArgs;
 use crate::exit::Failure;
@@ -34,6 +37,7 @@ pub fn admin_socket(state_dir: &Path) -> io::Result<(PathBuf, File)> {
 /// `own_node` is the host that `serve` serves. The future ends when the coordinator has failed.
 pub async fn start(
     args: &CoordinatingArgs,
+    config: Option<PathBuf>,
     state_dir: &Path,
     own_node: Option<&NodeName>,
 ) -> Result<(Coordinator, impl Future<Output = Failure> + use<>), Failure> {
@@ -48,8 +52,19 @@ pub async fn start(
         (Some(port), None) => Some(own_certificates(&mut store, &contents, names(args, port))?),
         (port, of_site) => of_site.filter(|_| port.is_some()),
     };
-    let (coordinator, store_error) = Coordinator::start(store, contents, certificates.clone(), gpulease_host::now);
+    let policy = config.as_deref().map(Config::read).transpose()?.unwrap_or_default().policy(args.reserve_after);
+    let (coordinator, store_error) =
+        Coordinator::start(store, contents, policy.clone(), certificates.clone(), gpulease_host::now);
     serve_admins(&coordinator, state_dir).map_err(cannot_start)?;
+    if let Some(path) = config {
+        tokio::spawn(follow_config(
+            coordinator.clone(),
+            path,
+            args.reserve_after,
+            policy,
+            signal(SignalKind::hangup()).map_err(cannot_start)?,
+        ));
+    }
     let mut serving = None;
     if let Some((port, certificates)) = port.zip(certificates) {
         let address = port.local_addr().map_err(cannot_start)?;
@@ -64,6 +79,35 @@ pub async fn start(
         }
     };
     Ok((coordinator, failed))
+}
+
+/// Takes up changes to the policy at SIGHUP, or once the file has read the same twice, as one that is half written does not.
+async fn follow_config(
+    coordinator: Coordinator,
+    path: PathBuf,
+    reserve_after: Option<Duration>,
+    policy: Policy,
+    mut hang_up: Signal,
+) {
+    let (mut in_force, mut last) = (Ok(policy.clone()), Ok(policy));
+    loop {
+        let asked = tokio::time::timeout(Duration::from_secs(1), hang_up.recv()).await.is_ok();
+        let read = Config::read(&path).map(|config| config.policy(reserve_after));
+        if asked || (std::mem::replace(&mut last, read.clone()) == read && read != in_force) {
+            match &read {
+                Ok(policy) => {
+                    coordinator.set_policy(policy.clone());
+                    tracing::info!("reloaded the policy");
+                }
+                Err(invalid) => tracing::error!(
+                    cause = invalid.cause,
+                    hint = invalid.hint,
+                    "the config is bad; the policy stays as it was"
+                ),
+            }
+            in_force = read;
+        }
+    }
 }
 
 /// `PORT` and `:PORT` mean every IPv4 address.

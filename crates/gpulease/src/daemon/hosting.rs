@@ -4,7 +4,7 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use gpulease_agent::{Agent, Config, NoLibrary, socket};
+use gpulease_agent::{Agent, Config, FATAL_XIDS, NoLibrary, Settings, socket};
 use gpulease_coordinator::Gate;
 use gpulease_core::NodeName;
 use gpulease_host::own_uid;
@@ -16,6 +16,7 @@ use tonic::transport::Server;
 use super::cannot_start;
 use super::coordinating::store_failure;
 use super::listener::Listener;
+use crate::cli::HostArgs;
 use crate::exit::Failure;
 use crate::simulate;
 use crate::site::Site;
@@ -24,6 +25,7 @@ pub struct Hosting {
     node: NodeName,
     /// Empty for the real driver, which the loader finds on the library path.
     libraries: PathBuf,
+    settings: Settings,
 }
 
 pub async fn routes(agent: &Agent) -> Routes {
@@ -34,10 +36,19 @@ pub async fn routes(agent: &Agent) -> Routes {
 
 impl Hosting {
     /// It must come before any thread is started.
-    pub fn prepare(site: &Site, node: NodeName) -> Result<Hosting, Failure> {
+    pub fn prepare(site: &Site, node: NodeName, args: HostArgs) -> Result<Hosting, Failure> {
         let stand_ins = site.simulation().map(|simulation| simulate::install(&site.base, &simulation)).transpose()?;
         stand_ins.iter().for_each(simulate::enter);
-        Ok(Hosting { node, libraries: stand_ins.map(|it| it.libraries).unwrap_or_default() })
+        let fatal_xids = if args.fatal_xids.is_empty() {
+            FATAL_XIDS.iter().map(|(xid, _)| *xid).collect()
+        } else {
+            args.fatal_xids.into_iter().collect()
+        };
+        Ok(Hosting {
+            node,
+            settings: Settings { excluded: args.exclude_gpus, unified: args.unified_memory, fatal_xids },
+            libraries: stand_ins.map(|it| it.libraries).unwrap_or_default(),
+        })
     }
 
     pub async fn start(&self, site: &Site, state_dir: &Path) -> Result<Agent, Failure> {
@@ -50,6 +61,7 @@ impl Hosting {
         let config = Config {
             node: self.node.clone(),
             instance: instance.finish(),
+            settings: self.settings.clone(),
             library: self.libraries.join(gpulease_agent::LIBRARY),
             simulation: site.simulation(),
             confined_to: Some(own_uid()).filter(|uid| site.is_shared() && *uid != 0),

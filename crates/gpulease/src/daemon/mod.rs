@@ -80,7 +80,7 @@ pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Resul
     prepare(&mut site, &mut args.daemon, &mut HostArgs::default(), &mut args.coordinating, Level::INFO)?;
     let (state_dir, exit) = (Site::new(site)?.daemon_state_dir()?, asked_to_exit()?);
     args.coordinating.listen.get_or_insert(format!("0.0.0.0:{DEFAULT_PORT}"));
-    let (coordinator, failed) = coordinating::start(&args.coordinating, &state_dir, None).await?;
+    let (coordinator, failed) = coordinating::start(&args.coordinating, args.daemon.config, &state_dir, None).await?;
     tokio::select! {
         failure = failed => return Err(failure),
         () = exit => coordinator.sync().await,
@@ -90,7 +90,7 @@ pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Resul
 
 pub async fn agent(mut args: AgentArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
     prepare(&mut site, &mut args.daemon, &mut args.host, &mut CoordinatingArgs::default(), Level::INFO)?;
-    let node = args.host.node_name.unwrap_or_else(gpulease_host::host_name);
+    let node = args.host.node_name.clone().unwrap_or_else(gpulease_host::host_name);
     let site = Site::new(site)?;
     let cluster = site.cluster()?.ok_or_else(|| {
         Invalid::new(
@@ -99,7 +99,7 @@ pub async fn agent(mut args: AgentArgs, mut site: SiteArgs) -> Result<Exit, Fail
         )
     })?;
     let site = site.for_agent(&node)?;
-    let hosting = Hosting::prepare(&site, node)?;
+    let hosting = Hosting::prepare(&site, node, args.host)?;
     let (listener, exit) = (Listener::bind(&site).map_err(|error| error.explain(&site))?, asked_to_exit()?);
     let agent = hosting.start(&site, &site.daemon_state_dir()?).await?;
     // Its hello names its cards.
@@ -132,23 +132,26 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
         &mut args.coordinating,
         if args.background { Level::WARN } else { Level::INFO },
     )?;
-    let (site, node) = (&Site::new(site)?, args.host.node_name.unwrap_or_else(gpulease_host::host_name));
+    let (site, node) = (&Site::new(site)?, args.host.node_name.clone().unwrap_or_else(gpulease_host::host_name));
     // The shared socket is an election: of all the servers started at once, only its holder goes on.
     let elected = match site.is_shared().then(|| Listener::bind(site)).transpose() {
         Err(listener::Error::InUse) if args.background => return Ok(Exit::OK),
         bound => bound.map_err(|error| error.explain(site))?,
     };
-    let hosting = Hosting::prepare(site, node.clone())?;
+    let hosting = Hosting::prepare(site, node.clone(), args.host)?;
     let (state_dir, exit) = (site.state_dir()?, asked_to_exit()?);
-    let (coordinator, failed) = coordinating::start(&args.coordinating, &state_dir, Some(&node)).await?;
+    let (coordinator, failed) =
+        coordinating::start(&args.coordinating, args.daemon.config, &state_dir, Some(&node)).await?;
     let listener = elected.map_or_else(|| Listener::bind(site), Ok).map_err(|error| error.explain(site))?;
     let agent = hosting.start(site, &state_dir).await?;
     let refused = join(&agent, &coordinator, &node).await?;
 
-    // In the no-set-up mode, whoever happens to run the server is no operator of the others' jobs.
-    let operators = if site.is_shared() { vec![0] } else { vec![0, own_uid()] };
-    let serving =
-        hosting.serve(site, &listener, coordinator.public_services(hosting::routes(&agent).await), operators)?;
+    let serving = hosting.serve(
+        site,
+        &listener,
+        coordinator.public_services(hosting::routes(&agent).await),
+        vec![0, own_uid()],
+    )?;
     if args.background {
         open_log(&site.own_dir()?.join("server.log"))
             .and_then(|log| background::announce_ready(&log))

@@ -9,7 +9,7 @@ use gpulease_client::Client;
 use gpulease_core::hold::HostInfo;
 use gpulease_core::text::{clean, count, escaped};
 use gpulease_core::wording::{Message, short_model};
-use gpulease_core::{DeviceStatus, Mib, NodeStatus};
+use gpulease_core::{DeviceState, DeviceStatus, Mib, NodeStatus};
 use gpulease_host::guard;
 use serde_json::json;
 
@@ -84,10 +84,14 @@ async fn examine(site: &Site, report: &mut Report) -> Result<(), Failure> {
         format!("NVML shows {}", count(node.devices.len(), if node.simulated { "simulated card" } else { "card" })),
     );
     for card in &node.devices {
-        let name = format!("GPU {} ({})", card.device.index, short_model(&card.device.model));
+        let name = format!("GPU {} ({})", card.device.label(), short_model(&card.device.model));
         match card.state.reason() {
             None => report.ok("card", format!("{name}: {} to lease, {} available", card.capacity, card.available)),
-            Some(reason) => report.add(Mark::Fail, "card", Message::new(format!("{name}: {reason}"))),
+            Some(reason) => report.add(
+                if card.state == DeviceState::Drained || card.capacity == Mib::ZERO { Mark::Warn } else { Mark::Fail },
+                "card",
+                Message::new(format!("{name}: {reason}")),
+            ),
         }
     }
     if let Err(why) = guard::install(&site.base) {
@@ -115,7 +119,7 @@ async fn try_guard(
     card: &DeviceStatus,
     report: &mut Report,
 ) -> Result<(), Failure> {
-    let (budget, index) = (PROBE_BUDGET.min(Mib(card.available.0 / 2)), card.device.index);
+    let (budget, index) = (PROBE_BUDGET.min(Mib(card.available.0 / 2)), card.device.label());
     let cannot = |error: std::io::Error| Failure::failed(format!("cannot run the probe: {error}"));
     let program = std::env::current_exe().map_err(cannot)?;
     let mut wrapper = Command::new(&program);

@@ -41,6 +41,7 @@ pub(super) fn overview(nodes: &[NodeStatus]) -> String {
     let cards = || nodes.iter().flat_map(|node| &node.devices);
     let troubles = [
         (nodes.iter().filter(|node| !node.up).count(), "down"),
+        (nodes.iter().filter(|node| node.drained).count(), "drained"),
         (nodes.iter().filter(|node| node.simulated).count(), "simulated"),
     ];
     let troubles: String = troubles.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}")).collect();

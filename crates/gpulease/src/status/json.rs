@@ -21,7 +21,7 @@ pub(super) fn status(status: &Status) -> Value {
 fn node(node: &NodeStatus) -> Value {
     json!({
         "name": node.name,
-        "state": if node.up { "up" } else { "down" },
+        "state": if !node.up { "down" } else if node.drained { "drained" } else { "up" },
         "simulated": node.simulated,
         "driver_fault": node.driver_fault,
         "devices": node.devices.iter().map(device).collect::<Value>(),
@@ -37,6 +37,7 @@ fn device(card: &DeviceStatus) -> Value {
     json!({
         "uuid": card.device.uuid,
         "index": card.device.index,
+        "instance": card.device.instance,
         "model": card.device.model,
         "state": card.state.as_str(),
         "reason": card.state.reason(),
@@ -45,6 +46,7 @@ fn device(card: &DeviceStatus) -> Value {
         "leased_mib": card.leased,
         "outside_mib": card.outside,
         "available_mib": card.available,
+        "reserved_for": card.reserved_for,
         "attributable": card.attributable,
         "single_process": card.single_process,
         "holders": holders.collect::<Value>(),
@@ -58,6 +60,7 @@ pub fn wait(wait: &Wait) -> Value {
         "obstacle": wait.obstacle.as_str(),
         "closest": wait.closest.iter().map(device).collect::<Value>(),
         "starts_now_mib": wait.starts_now,
+        "starts_by": wait.starts_by.and_then(timestamp),
     })
 }
 
@@ -82,11 +85,12 @@ pub fn lease(lease: &Lease) -> Value {
         Memory::All => ("all".to_owned(), None),
     };
     let (exit_code, signal) = lease.exit.map(Exit::code_and_signal).unwrap_or_default();
-    let devices = lease.seats.iter().map(|seat| {
+    let devices = lease.seats.iter().filter(|seat| !seat.freed || !lease.holds_memory()).map(|seat| {
         json!({
             "node": seat.node,
             "uuid": seat.uuid,
             "index": seat.index,
+            "instance": seat.instance,
             "budget_mib": seat.budget,
             "used_mib": seat.used,
             "peak_mib": seat.peak,
@@ -100,6 +104,11 @@ pub fn lease(lease: &Lease) -> Value {
         "mem": if request.auto { "auto".to_owned() } else { mem },
         "mem_mib": lease.seats.iter().map(|seat| seat.budget).min().or(asked),
         "max_mem_mib": request.max_memory,
+        "project": request.project,
+        "priority": request.priority,
+        "preemptible": request.preemptible,
+        "place": lease.place,
+        "idle_seconds": lease.idle.map(|idle| idle.as_secs()),
         "gpus": request.gpus,
         "node_count": request.node_count,
         "devices": devices.collect::<Value>(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anstyle::{AnsiColor, Style};
 use gpulease_core::text::count;
 use gpulease_core::wording::{self, short_model};
-use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, WallTime, format_duration};
+use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, Priority, WallTime, format_duration};
 
 use super::{Status, fleet};
 use crate::output::{fit, table};
@@ -15,14 +15,18 @@ const MOST_NODES: usize = 4;
 const MOST_CARDS: usize = 24;
 const MOST_LEASES: usize = 40;
 
+/// Less than this may be only the time since the last reading.
+const IDLE_SHOWN: Duration = Duration::from_secs(2);
+
 const BAR_CELLS: u64 = 20;
 const LEASED: (char, Style) = ('#', AnsiColor::Cyan.on_default());
 const OUTSIDE: (char, Style) = ('x', AnsiColor::Yellow.on_default());
 const AVAILABLE: (char, Style) = ('.', Style::new().dimmed());
 
 pub(super) fn status(status: &Status) -> String {
-    let (waiters, holders): (Vec<&Lease>, Vec<&Lease>) =
+    let (mut waiters, holders): (Vec<&Lease>, Vec<&Lease>) =
         status.leases.iter().partition(|lease| lease.state == LeaseState::Waiting);
+    waiters.sort_by_key(|lease| lease.place.unwrap_or(u32::MAX));
     let cards: usize = status.nodes.iter().map(|node| node.devices.len()).sum();
     let brief = !status.in_full && status.nodes.len() > 1 && (status.nodes.len() > MOST_NODES || cards > MOST_CARDS);
     let mut sections: Vec<String> =
@@ -55,7 +59,11 @@ pub(super) fn status(status: &Status) -> String {
 
 fn node(node: &NodeStatus) -> String {
     let bold = Style::new().bold();
-    let notes = [(node.simulated, " (simulated cards)"), (!node.up, " (down: its agent is not connected)")];
+    let notes = [
+        (node.simulated, " (simulated cards)"),
+        (!node.up, " (down: its agent is not connected)"),
+        (node.drained, " (drained)"),
+    ];
     let mut lines = vec![format!(
         "{bold}{}{bold:#}{}",
         node.name,
@@ -73,7 +81,7 @@ fn node(node: &NodeStatus) -> String {
         let model = fit(short_model(&card.device.model), 24);
         let sizes = [card.leased, card.outside, card.available]
             .map(|size| if size == Mib::ZERO { "-".into() } else { size.to_string() });
-        [vec![card.device.index.to_string(), model, bar(card, false)], sizes.to_vec()].concat()
+        [vec![card.device.label(), model, bar(card, false)], sizes.to_vec()].concat()
     };
     let mut rows =
         table(&["GPU", "MODEL", "MEMORY", "># LEASED", ">x OUTSIDE", ">. AVAILABLE"], node.devices.iter().map(row))
@@ -115,6 +123,12 @@ fn notes_on(card: &DeviceStatus) -> Vec<String> {
     if !card.attributable || hidden {
         notes.push("the driver does not say who uses what, so what no guard counts is outside use".into());
     }
+    notes.extend(card.reserved_for.map(|lease| format!("being cleared for lease {lease}")));
+    let doomed = card.outsiders.iter().filter(|outsider| outsider.stop_by.is_some());
+    notes.extend(
+        doomed
+            .map(|outsider| format!("PID {} has no lease, and has been warned that it will be stopped", outsider.pid)),
+    );
     if card.single_process {
         notes.push("exclusive-process mode: one lease at a time".into());
     }
@@ -127,6 +141,18 @@ fn notes_on(card: &DeviceStatus) -> Vec<String> {
     notes
 }
 
+/// With whatever is out of the ordinary about its place in the queue.
+fn name(lease: &Lease) -> String {
+    let request = &lease.ticket.request;
+    let priority = (request.priority != Priority::Normal).then(|| request.priority.as_str());
+    let notes: Vec<&str> = [request.project.as_deref(), priority, request.preemptible.then_some("preemptible")]
+        .into_iter()
+        .flatten()
+        .collect();
+    fit(&request.name, 40)
+        + &if notes.is_empty() { String::new() } else { format!(" ({})", fit(&notes.join(", "), 40)) }
+}
+
 fn span(span: Duration) -> String {
     format_duration(Duration::from_secs(span.as_secs()))
 }
@@ -134,10 +160,11 @@ fn span(span: Duration) -> String {
 /// `0,1`, or with hosts `a:0,1 b:3`.
 fn cards_of(lease: &Lease, named_hosts: bool) -> String {
     let on_node = |seats: &[gpulease_core::Seat]| {
-        let indices = seats.iter().map(|seat| seat.index.to_string()).collect::<Vec<_>>().join(",");
+        let indices = seats.iter().map(|seat| seat.label()).collect::<Vec<_>>().join(",");
         if named_hosts { format!("{}:{indices}", seats[0].node) } else { indices }
     };
-    fit(&lease.seats.chunk_by(|a, b| a.node == b.node).map(on_node).collect::<Vec<_>>().join(" "), 36)
+    let held: Vec<_> = lease.seats.iter().filter(|seat| !seat.freed).cloned().collect();
+    fit(&held.chunk_by(|a, b| a.node == b.node).map(on_node).collect::<Vec<_>>().join(" "), 36)
 }
 
 fn leases(leases: &[&Lease], named_hosts: bool, now: WallTime) -> String {
@@ -154,11 +181,12 @@ fn leases(leases: &[&Lease], named_hosts: bool, now: WallTime) -> String {
             most(|seat| seat.budget),
             most(|seat| seat.used),
             age + &limit,
-            fit(&lease.ticket.request.name, 40),
+            lease.idle.filter(|idle| *idle >= IDLE_SHOWN).map_or("-".to_owned(), span),
+            name(lease),
         ]
     };
     let mut lines =
-        table(&["LEASE", "USER", "STATE", "GPU", ">BUDGET", ">USED", ">TIME", "NAME"], leases.iter().map(row));
+        table(&["LEASE", "USER", "STATE", "GPU", ">BUDGET", ">USED", ">TIME", ">IDLE", "NAME"], leases.iter().map(row));
     lines.extend(
         leases
             .iter()
@@ -168,7 +196,7 @@ fn leases(leases: &[&Lease], named_hosts: bool, now: WallTime) -> String {
 }
 
 fn queue(waiters: &[&Lease], named_hosts: bool, now: WallTime) -> String {
-    let row = |(lease, place): (&&Lease, u32)| {
+    let row = |lease: &&Lease| {
         let ticket = &lease.ticket;
         let hosts = ticket
             .node
@@ -179,12 +207,16 @@ fn queue(waiters: &[&Lease], named_hosts: bool, now: WallTime) -> String {
         vec![
             ticket.id.to_string(),
             ticket.owner.name.clone(),
-            if lease.suspended { "suspended".to_owned() } else { gpulease_core::text::ordinal(place) },
+            if lease.suspended {
+                "suspended".to_owned()
+            } else {
+                lease.place.map_or("next".to_owned(), gpulease_core::text::ordinal)
+            },
             wording::wanted(&ticket.request)
                 + &hosts.filter(|_| named_hosts).map(|hosts| format!(" on {}", fit(&hosts, 24))).unwrap_or_default(),
             span(now.since(ticket.created_at)),
-            fit(&ticket.request.name, 40),
+            name(lease),
         ]
     };
-    table(&["WAITING", "USER", "PLACE", "WANTS", ">TIME", "NAME"], waiters.iter().zip(1..).map(row)).join("\n")
+    table(&["WAITING", "USER", "PLACE", "WANTS", ">TIME", "NAME"], waiters.iter().map(row)).join("\n")
 }

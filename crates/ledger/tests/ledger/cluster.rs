@@ -26,6 +26,7 @@ pub struct Cluster {
     pub readings: Vec<Reading>,
     pub stored: BTreeMap<LeaseId, (u64, Lease)>,
     pub sent: Vec<ToAgent>,
+    pub policy: Policy,
     submitted: u64,
 }
 
@@ -33,14 +34,9 @@ impl Cluster {
     /// One connected node for each list of card sizes, in GiB.
     pub fn new(nodes: &[&[u64]]) -> Cluster {
         let card = |node: usize, index: usize, size: u64| {
-            DeviceReading::idle(Device {
-                uuid: format!("GPU-{node}-{index}").parse().unwrap(),
-                index: index as u32,
-                cuda_index: Some(index as u32),
-                model: format!("Model {size}"),
-                total: Mib::gib(size),
-                reserved: Mib(450),
-            })
+            let device =
+                Device::new(format!("GPU-{node}-{index}").parse().unwrap(), index as u32, format!("Model {size}"));
+            DeviceReading::idle(Device { total: Mib::gib(size), reserved: Mib(450), ..device })
         };
         let reading = |(node, sizes): (usize, &&[u64])| Reading {
             devices: sizes.iter().enumerate().map(|(index, size)| card(node, index, *size)).collect(),
@@ -53,6 +49,7 @@ impl Cluster {
             readings: nodes.iter().enumerate().map(reading).collect(),
             stored: BTreeMap::new(),
             sent: Vec::new(),
+            policy: Policy::default(),
             submitted: 0,
         };
         for node in 0..nodes.len() {
@@ -79,7 +76,14 @@ impl Cluster {
     }
 
     pub fn hello(&mut self, node: usize, leases: Vec<Lease>) {
-        let hello = Hello { node: self.names[node].clone(), simulated: false, instance: 1, cards: Vec::new(), leases };
+        let hello = Hello {
+            node: self.names[node].clone(),
+            simulated: false,
+            instance: 1,
+            drained: false,
+            cards: Vec::new(),
+            leases,
+        };
         self.step(|ledger, now, out| ledger.on_hello(hello, now, out)).unwrap();
     }
 
@@ -101,10 +105,30 @@ impl Cluster {
         self.report(node, Report::default());
     }
 
+    /// Agents go on reporting meanwhile.
+    pub fn pass(&mut self, span: Duration) {
+        self.now = self.now + span;
+        (0..self.names.len()).for_each(|node| self.read(node));
+        self.step(|ledger, now, out| ledger.advance(now, out));
+    }
+
+    pub fn reload(&mut self) {
+        let policy = self.policy.clone();
+        self.step(|ledger, now, out| ledger.set_policy(policy, now, out));
+    }
+
+    pub fn wait(&self, id: LeaseId) -> Wait {
+        self.ledger.wait_of(id, self.now).unwrap()
+    }
+
     pub fn submit(&mut self, node: usize, request: Request) -> LeaseId {
+        self.submit_as(1, node, request)
+    }
+
+    pub fn submit_as(&mut self, uid: u32, node: usize, request: Request) -> LeaseId {
         self.submitted += 1;
         let id = LeaseId::from_random(self.submitted);
-        let ticket = Ticket::local(id, user(1), self.names[node].clone(), request, self.now.wall);
+        let ticket = Ticket::local(id, user(uid), self.names[node].clone(), request, self.now.wall);
         self.send(node, FromAgent::Lease(Box::new(Lease::waiting(ticket))));
         id
     }
@@ -135,7 +159,8 @@ impl Cluster {
     }
 
     pub fn restart(&mut self) {
-        self.ledger = Ledger::restore(self.stored.values().cloned().collect(), Vec::new(), self.now);
+        self.ledger =
+            Ledger::restore(self.stored.values().cloned().collect(), Vec::new(), self.policy.clone(), self.now);
         self.ledger.check_invariants();
     }
 

@@ -1,5 +1,6 @@
 //! The ledger, driven by a scripted agent in virtual time.
 
 mod cluster;
+mod fairness;
 mod properties;
 mod rules;

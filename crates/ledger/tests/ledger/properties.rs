@@ -130,7 +130,7 @@ fn apply(c: &mut Cluster, step: Step) -> Option<()> {
             let node = c.node_of(id);
             let usage = &mut index.get_mut(&mut c.readings[node].devices).usage;
             usage.retain(|usage| usage.lease != id);
-            usage.push(Usage { lease: id, used: Mib(mib) });
+            usage.push(Usage { lease: id, used: Mib(mib), active: true });
             read_and_check(c, node);
         }
         Step::Outside(node, card, mib) => {

@@ -142,7 +142,14 @@ fn an_agent_speaks_only_for_its_own_node() {
     let vacated = vec![Vacated::of(&c.lease(id), EndReason::Lost)];
     c.report(1, Report { vacated, ..Report::default() });
     assert_eq!(c.state(id), Running);
-    let twin = Hello { node: c.names[0].clone(), simulated: false, instance: 2, cards: Vec::new(), leases: Vec::new() };
+    let twin = Hello {
+        node: c.names[0].clone(),
+        simulated: false,
+        instance: 2,
+        drained: false,
+        cards: Vec::new(),
+        leases: Vec::new(),
+    };
     assert!(c.step(|ledger, now, out| ledger.on_hello(twin, now, out)).is_err());
 }
 

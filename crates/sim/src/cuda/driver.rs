@@ -120,7 +120,7 @@ pub fn base_name(export: &str) -> &str {
 /// Fastest first (here: largest) unless told otherwise, then narrowed by `CUDA_VISIBLE_DEVICES`.
 fn visible_cards(world: &World) -> Vec<Card> {
     let mut cards = world.cards(&world.settings());
-    cards.retain(|card| !card.lost);
+    cards.retain(|card| !card.lost && !card.mig);
     cards.sort_by_key(|card| card.bus);
     if std::env::var("CUDA_DEVICE_ORDER").as_deref() != Ok("PCI_BUS_ID") {
         cards.sort_by_key(|card| Reverse(card.total));
@@ -128,7 +128,7 @@ fn visible_cards(world: &World) -> Vec<Card> {
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return cards };
     let find = |entry: &str| match entry.parse::<usize>() {
         Ok(index) => cards.get(index),
-        Err(_) => cards.iter().find(|card| entry.starts_with("GPU-") && card.uuid_text().starts_with(entry)),
+        Err(_) => cards.iter().find(|card| entry.len() > 4 && card.uuid_text().starts_with(entry)),
     };
     list.split(',').map_while(|entry| find(entry.trim()).cloned()).collect()
 }

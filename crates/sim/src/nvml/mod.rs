@@ -2,8 +2,13 @@
 
 #![allow(non_snake_case, unsafe_code)]
 
+pub mod hardware;
+
 use std::ffi::c_char;
+use std::io::Write;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::out::Out;
@@ -19,6 +24,17 @@ const GPU_LOST: Code = 15;
 const VERSION_MISMATCH: Code = 25;
 
 static WORLD: OnceLock<World> = OnceLock::new();
+
+/// How often it has been started and not shut down.
+static STARTS: AtomicU32 = AtomicU32::new(0);
+
+/// With the `trace` setting, notes what a process has open, as a reset would find it.
+fn trace(line: &str) {
+    if let Some(world) = WORLD.get().filter(|world| world.settings().get("trace") == Some(1)) {
+        let file = std::fs::File::options().create(true).append(true).open(world.dir().join("trace"));
+        file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes())).ok();
+    }
+}
 
 /// Every call starts here, and so is subject to the `hang` fault.
 fn settings(world: &World) -> Settings {
@@ -36,11 +52,17 @@ fn written(result: Option<()>) -> Result<(), Code> {
 }
 
 fn on_world(call: impl FnOnce(&World, &Settings) -> Result<(), Code>) -> Code {
-    WORLD.get().ok_or(UNINITIALIZED).and_then(|world| call(world, &settings(world))).err().unwrap_or(0)
+    WORLD
+        .get()
+        .filter(|_| STARTS.load(SeqCst) > 0)
+        .ok_or(UNINITIALIZED)
+        .and_then(|world| call(world, &settings(world)))
+        .err()
+        .unwrap_or(0)
 }
 
 fn on_card(device: usize, call: impl FnOnce(&World, &Settings, &Card) -> Result<(), Code>) -> Code {
-    on_world(|world, settings| match world.cards(settings).get(device.wrapping_sub(1)) {
+    on_world(|world, settings| match world.cards(settings).iter().find(|card| card.index + 1 == device) {
         None => Err(INVALID_ARGUMENT),
         Some(card) if card.lost => Err(GPU_LOST),
         Some(card) => call(world, settings, card),
@@ -52,6 +74,8 @@ pub extern "C" fn nvmlInit_v2() -> Code {
     let Some(world) = World::from_env() else { return DRIVER_NOT_LOADED };
     settings(&world).get("init_error").unwrap_or_else(|| {
         WORLD.get_or_init(|| world);
+        STARTS.fetch_add(1, SeqCst);
+        trace("init");
         0
     })
 }
@@ -63,7 +87,8 @@ pub extern "C" fn nvmlInitWithFlags(_flags: u32) -> Code {
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn nvmlShutdown() -> Code {
-    0
+    trace("shutdown");
+    STARTS.fetch_update(SeqCst, SeqCst, |starts| starts.checked_sub(1)).map_or(UNINITIALIZED, |_| 0)
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
@@ -83,11 +108,14 @@ pub extern "C" fn nvmlSystemGetCudaDriverVersion(version: Out<i32>) -> Code {
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> Code {
-    on_world(|world, settings| written(count.put(world.cards(settings).len() as u32)))
+    on_world(|world, settings| {
+        written(count.put(world.cards(settings).iter().filter(|card| card.part_of.is_none()).count() as u32))
+    })
 }
 
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: Out<usize>) -> Code {
+    trace(&format!("open {index}"));
     on_card(index as usize + 1, |_, _, card| written(device.put(card.index + 1)))
 }
 
@@ -109,20 +137,6 @@ pub extern "C" fn nvmlDeviceGetUUID(device: usize, text: Out<c_char>, length: u3
 #[cfg_attr(stand_in, unsafe(no_mangle))]
 pub extern "C" fn nvmlDeviceGetComputeMode(device: usize, mode: Out<u32>) -> Code {
     on_card(device, |_, _, card| written(mode.put(card.compute_mode)))
-}
-
-#[cfg_attr(stand_in, unsafe(no_mangle))]
-pub extern "C" fn nvmlDeviceGetMigMode(device: usize, current: Out<u32>, pending: Out<u32>) -> Code {
-    on_card(device, |_, settings, card| {
-        let mode = settings.of_card(card.index, "mig").ok_or(NOT_SUPPORTED)?;
-        written(current.put(mode).and(pending.put(mode)))
-    })
-}
-
-/// No kernel ever runs, so the card is always idle.
-#[cfg_attr(stand_in, unsafe(no_mangle))]
-pub extern "C" fn nvmlDeviceGetUtilizationRates(device: usize, rates: Out<[u32; 2]>) -> Code {
-    on_card(device, |_, _, _| written(rates.put([0, 0])))
 }
 
 #[repr(C)]
@@ -228,6 +242,6 @@ macro_rules! not_supported {
 not_supported! {
     nvmlDeviceGetDecoderUtilization nvmlDeviceGetEncoderUtilization nvmlDeviceGetDisplayActive
     nvmlDeviceGetDriverModel_v2 nvmlDeviceGetFanSpeed nvmlDeviceGetPerformanceState nvmlDeviceGetPersistenceMode
-    nvmlDeviceGetPowerManagementLimit nvmlDeviceGetPowerUsage nvmlDeviceGetProcessUtilization
-    nvmlDeviceGetTemperatureV nvmlDeviceGetTotalEccErrors nvmlDeviceIsMigDeviceHandle
+    nvmlDeviceGetPowerManagementLimit nvmlDeviceGetPowerUsage
+    nvmlDeviceGetTemperatureV nvmlDeviceGetTotalEccErrors
 }

@@ -1,0 +1,91 @@
+//! What an operator can set about the queue. The defaults need no setting.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::quoted;
+use crate::{Invalid, Mib};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+impl Priority {
+    pub fn as_str(self) -> &'static str {
+        ["low", "normal", "high"][self as usize]
+    }
+}
+
+impl FromStr for Priority {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Priority, Invalid> {
+        let priority = [Priority::Low, Priority::Normal, Priority::High]
+            .into_iter()
+            .find(|it| it.as_str().eq_ignore_ascii_case(text.trim()));
+        priority.ok_or_else(|| Invalid::new(format!("{} is not a priority", quoted(text)), "use low, normal or high"))
+    }
+}
+
+/// Limits on what one user or project holds at once. Preemptible leases count against none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Quota {
+    /// Over all GPUs.
+    pub memory: Option<Mib>,
+    /// A card counts once for each lease on it.
+    pub gpus: Option<u32>,
+    /// The longest run.
+    pub time: Option<Duration>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Policy {
+    /// For each GPU asked: how long a request waits before it reserves cards.
+    pub reserve_after: Duration,
+    /// Beside root and admins, as [`crate::Caller::principal`] names them.
+    pub high_priority: BTreeSet<String>,
+    /// For each limit that a user's own quota does not set.
+    pub default_quota: Quota,
+    pub user_quotas: BTreeMap<String, Quota>,
+    pub project_quotas: BTreeMap<String, Quota>,
+    /// A lease that is idle this long while another waits for its room is warned, and then ended.
+    pub end_idle_after: Option<Duration>,
+    /// A process that computes with no lease is warned, and stopped this long after.
+    pub stop_unleased_after: Option<Duration>,
+    /// Users whose processes are not.
+    pub unleased_allowed: BTreeSet<String>,
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        Policy {
+            reserve_after: Duration::from_secs(30 * 60),
+            high_priority: BTreeSet::new(),
+            default_quota: Quota::default(),
+            user_quotas: BTreeMap::new(),
+            project_quotas: BTreeMap::new(),
+            end_idle_after: None,
+            stop_unleased_after: None,
+            unleased_allowed: BTreeSet::new(),
+        }
+    }
+}
+
+impl Policy {
+    pub fn quota_of(&self, user: &str) -> Quota {
+        let (own, default) = (self.user_quotas.get(user).copied().unwrap_or_default(), self.default_quota);
+        Quota {
+            memory: own.memory.or(default.memory),
+            gpus: own.gpus.or(default.gpus),
+            time: own.time.or(default.time),
+        }
+    }
+}
