@@ -222,10 +222,16 @@ fn nobody_adopts_or_resizes_a_colleagues_job_and_a_colleagues_watchdog_only_warn
     assert_eq!(host.status().states(), ["running", "running"]);
 }
 
+/// The build may lie in a folder that the test mounts over.
+fn with_own_binary(host: &Host) {
+    host.sh("cp --remove-destination $(readlink bin/gpulease) bin/gpulease").ok();
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_system_service_takes_over_from_a_running_shared_server() {
     let host = Host::one_card();
+    with_own_binary(&host);
     let script = "mount -t tmpfs none /run; mount --rbind . /mnt; mount -t tmpfs none /var/tmp; mount -t tmpfs none /var/lib; cd /mnt
         export PATH=/mnt/bin:$PATH LD_LIBRARY_PATH=/mnt/lib GPULEASE_SIM_DIR=/mnt/gpulease-sim-test; unset GPULEASE_RUNTIME_DIR
         gpulease acquire --mem 12G -- job mark first until first-done &
@@ -248,6 +254,7 @@ fn the_system_service_takes_over_from_a_running_shared_server() {
 #[ignore = "needs root"]
 fn a_cluster_of_three_hosts_comes_up_by_following_the_manual() {
     let host = Host::new(&[]);
+    with_own_binary(&host);
     let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cluster.md")).unwrap();
     let mut script = String::from(
         "set -e; ip link set lo up; mount --rbind . /mnt; cd /mnt; unset GPULEASE_RUNTIME_DIR GPULEASE_NODE_NAME
@@ -290,4 +297,33 @@ fn a_reserved_lease_is_only_its_users_to_run_in() {
     start(&host, ANN, "token list --state-dir state").finish().exits(125);
     start(&host, BOB, &format!("exec {id} -- job alloc 0 8192")).finish().ok();
     start(&host, BOB, &format!("release {id}")).finish().ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_full_disk_under_either_daemon_stops_grants_and_loses_no_lease() {
+    let host = Host::one_card();
+    let script =
+        "set -e; ip link set lo up; mkdir c a; mount -t tmpfs -o size=8m none c; mount -t tmpfs -o size=1m none a
+        export GPULEASE_SOCKET=$PWD/sock
+        await() { until grep -q \"$1\" $2; do sleep 0.02; done; }
+        lead() { gpulease coordinator --state-dir c --listen 127.0.0.1:7460 2> c.log & c=$!; await listening c.log; }
+        lead; gpulease token create --role agent --state-dir c > token
+        gpulease agent --state-dir a --coordinator 127.0.0.1 --token-file token 2> a.log & await joined a.log
+        gpulease acquire --mem 8G -- job mark job until done & job=$!; job until job
+        gpulease reserve --mem 1M --ttl 1h > acknowledged
+
+        cat /dev/zero > a/fill || true
+        gpulease acquire --mem 1G -- job 2> waiting & waiter=$!; await 'cannot write its records' waiting
+        rm a/fill; wait $waiter
+
+        cat /dev/zero > c/fill || true
+        while id=$(timeout 5 gpulease reserve --mem 1M --ttl 1h); do echo $id >> acknowledged; done
+        ! wait $c; grep -q 'No space left' c.log
+        rm c/fill c.log; lead; gpulease acquire --mem 1G -- true
+        for id in $(cat acknowledged); do gpulease status --json | grep -q $id; done
+        touch done; wait $job; echo survived";
+    fs::write(host.path("script"), script).unwrap();
+    let run = host.sh("unshare --mount --net --pid --fork --kill-child --mount-proc bash script").ok();
+    assert_eq!(run.stdout, "survived\n");
 }

@@ -109,3 +109,17 @@ fn a_drained_hosts_agent_lets_go_of_nvml_once_its_jobs_have_ended() {
     cluster.head.run("node resume a").ok();
     waiter.finish().ok();
 }
+
+#[test]
+fn a_card_stays_drained_when_its_mig_instances_change() {
+    let host = Host::new(&[24564, 24564]);
+    host.set("card0.mig", "1");
+    host.set("card0.instances", "10000,5000");
+    let mut host = host.served();
+    host.run("acquire --gpus 2 --mem 1G -- true").exits(69).said("MIG instance");
+    host.run("node drain a --gpu 0 --wait").ok().said("node resume a --gpu 0");
+    host.take_server().kill();
+    host.set("card0.mig", "");
+    host.start_server();
+    assert_eq!(host.status().card(0)["state"], "drained");
+}

@@ -1,11 +1,13 @@
 //! Black-box tests: they start the real binary on simulated cards, and are grouped by what a user does.
 //!
-//! Tests in `as_root`, `with_programs` and `with_python` need more than Rust and gcc, so only `tests/run` starts them.
+//! Tests in `as_root`, `with_etcd`, `with_programs` and `with_python` need more than Rust and gcc, so only `tests/run` starts them.
 
 mod admission;
 mod api;
 mod as_root;
+mod backups;
 mod cards;
+mod chaos;
 mod cluster;
 mod devices;
 mod docs;
@@ -13,6 +15,7 @@ mod endings;
 mod fitting;
 mod guard;
 mod harness;
+mod limits;
 mod messages;
 mod no_setup;
 mod queue;
@@ -24,6 +27,7 @@ mod storage;
 mod terminal;
 mod verdicts;
 mod watchdog;
+mod with_etcd;
 mod with_programs;
 mod with_python;
 mod wrapper;

@@ -17,9 +17,10 @@ fn a_preempted_job_gets_term_and_time_to_checkpoint_and_exits_76() {
     let host = Host::one_card();
     let script = "trap 'job say saving until saved; exit 0' TERM; echo ready; job until never & wait";
     let victim = host.start(&format!(
-        "acquire --mem 20G --priority low --preemptible --grace 1h --result-file result -- bash -c \"{script}\""
+        "acquire --mem 20G --priority low --preemptible --grace 5m --result-file result -- bash -c \"{script}\""
     ));
     victim.says("ready");
+    host.run("acquire --preemptible --grace 30d -- true").exits(2).said("5m at most");
     host.run("acquire --mem 8G --priority low --no-wait -- true").exits(75);
     let urgent = host.queue("--mem 8G");
     victim.says("saving");
@@ -36,6 +37,7 @@ fn quotas_refuse_or_hold_back_and_are_reloaded_without_a_restart() {
     let server = host.take_server();
     host.run("acquire --project vision --mem 12G -- true").exits(69).said("quota of project vision");
     host.run("acquire --mem 1G --time 3h -- true").exits(69).said("runs of 2h");
+    host.run(&format!("adopt {} --mem 1G --time 3h", host.outsider("compute", 0, 100).pid())).exits(69).said("quota");
     let _job = host.hold("--project vision --mem 8G", "");
     assert!(host.status().leases()[0]["ends_by"].is_string());
     let waiter = host.queue("--project vision --mem 4G");
@@ -67,6 +69,8 @@ fn a_request_that_has_waited_reserves_its_card_and_only_a_short_job_passes() {
     eventually("the reservation", || host.status().card(0)["reserved_for"].is_string());
     host.run("acquire --mem 4G --no-wait -- job").exits(75).said("being kept for lease");
     host.run("acquire --mem 4G --time 2h --no-wait -- job").exits(75);
+    host.run("acquire --mem 4G --time 1s --grace 2h --no-wait -- job").exits(75);
+    host.run("doctor").ok();
     host.run("acquire --mem 4G --time 10m --no-wait -- job").ok();
     assert!(host.run(&format!("why {}", host.status().id(1))).ok().stdout.contains("should start"));
     host.touch("done");
@@ -96,4 +100,19 @@ fn a_process_with_no_lease_is_warned_on_its_terminal_and_then_stopped() {
     assert!(is_alive(desktop.pid()));
     host.touch("done");
     job.finish().ok();
+}
+
+#[test]
+fn a_quotas_time_limit_ends_a_reserved_lease_that_nobody_uses() {
+    let host = configured("[quota.default]\ntime = \"1s\"\nmem = \"10G\"");
+    let id = host.reserve("--mem 1G --ttl 7d");
+    eventually("its end", || host.lease(&id)["end_reason"] == "time_limit");
+}
+
+#[test]
+fn a_resize_to_all_stops_at_the_quota() {
+    let host = configured("[quota.default]\nmem = \"10G\"");
+    let id = host.reserve("--mem 8G");
+    host.run(&format!("resize {id} --mem all")).ok();
+    assert_eq!(host.status().charges(0).0, 10240);
 }

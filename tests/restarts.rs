@@ -51,6 +51,9 @@ fn no_job_fails_or_overbooks_while_the_server_is_killed_again_and_again() {
     let jobs = host.spawn(host.shell(line));
     let mut random = fastrand::Rng::with_seed(9);
     for _ in 0..12 {
+        // A command gives up on servers that never live long enough to answer it.
+        let before = jobs.stdout();
+        eventually("a job to run", || jobs.stdout() != before || before.contains("status"));
         std::thread::sleep(std::time::Duration::from_millis(random.u64(100..400)));
         let servers = host.processes().into_iter().filter(|info| info.name == "gpulease-serve" && info.parent != 0);
         servers.for_each(|info| _ = gpulease_host::process::signal(info.id, info.uid, Signal::KILL));

@@ -24,6 +24,7 @@ const TABLE: &[(&str, &str)] = &[
     ("ClusterService/ListNodes", "svmu"),
     ("ClusterService/GetCa", "svmu"),
     ("ClusterService/RemoveNode", "m"),
+    ("ClusterService/Backup", "m"),
     ("ClusterService/DrainNode", "mr"),
     ("ClusterService/ResumeNode", "mr"),
     ("ClusterService/CreateToken", "m"),

@@ -128,3 +128,11 @@ fn a_clusters_state_of_format_1_opens_whole() {
     );
     assert!(lease["expires_at"].is_string() && status.card(1)["state"] == "drained", "{status:?}");
 }
+
+#[test]
+fn sled_passes_the_store_suite() {
+    let dir = tempfile::tempdir().unwrap();
+    let (open, restore) =
+        (|name: &str| Store::open(&dir.path().join(name)), |name: &str, it| Store::restore(&dir.path().join(name), it));
+    crate::with_etcd::store_suite(open, restore);
+}

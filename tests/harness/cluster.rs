@@ -12,6 +12,12 @@ pub struct Cluster {
     pub head: Host,
     pub coordinator: Option<Running>,
     pub address: String,
+    pub standbys: Vec<String>,
+}
+
+/// A loopback address that no other test has, so that none can take a port during a restart.
+pub fn own_address() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
 impl Cluster {
@@ -22,21 +28,33 @@ impl Cluster {
 
     /// The coordinator reads `config` from the head's file `config`.
     pub fn configured(hosts: &[&[u64]], config: &str) -> Cluster {
-        // Each cluster has an address of its own, so that no other test can take its port during a restart.
-        let address = format!("127.{}.{}.{}:0", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
-        let mut cluster =
-            Cluster { hosts: Vec::new(), agents: Vec::new(), head: Host::new(&[]), coordinator: None, address };
+        let (address, standbys) = (format!("{}:17460", own_address()), Vec::new());
+        let mut cluster = Cluster {
+            hosts: Vec::new(),
+            agents: Vec::new(),
+            head: Host::new(&[]),
+            coordinator: None,
+            address,
+            standbys,
+        };
         std::fs::write(cluster.head.path("config"), config).unwrap();
         cluster.start_coordinator();
         let admin = cluster.head.run("token create --role admin --state-dir state").ok().stdout;
         cluster.head.set_variable("GPULEASE_TOKEN", admin.trim());
         cluster.head.set_variable("GPULEASE_COORDINATOR", &cluster.address);
-        for (at, cards) in hosts.iter().enumerate() {
-            cluster.hosts.push(cluster.host(&char::from(b'a' + at as u8).to_string(), cards, at as u64));
-            cluster.agents.push(None);
-            cluster.start_agent(at);
-        }
+        hosts.iter().for_each(|cards| cluster.add_host(cards));
         cluster
+    }
+
+    pub fn add_host(&mut self, cards: &[u64]) {
+        let at = self.hosts.len();
+        self.hosts.push(self.host(&char::from(b'a' + at as u8).to_string(), cards, at as u64));
+        self.agents.push(None);
+        self.start_agent(at);
+    }
+
+    pub fn addresses(&self) -> String {
+        [std::slice::from_ref(&self.address), &self.standbys].concat().join(",")
     }
 
     pub fn start_coordinator(&mut self) {
@@ -57,7 +75,7 @@ impl Cluster {
     }
 
     pub fn agent_on(&self, host: &Host) -> Running {
-        host.start(&format!("agent --state-dir state --token-file token --coordinator {}", self.address))
+        host.start(&format!("agent --state-dir state --token-file token --coordinator {}", self.addresses()))
     }
 
     pub fn start_agent(&mut self, host: usize) {

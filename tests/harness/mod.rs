@@ -1,6 +1,7 @@
 //! A host of one's own for each test: a scratch folder, simulated cards, and the processes started on them.
 
 mod cluster;
+mod etcd;
 mod host;
 mod process;
 mod programs;
@@ -10,6 +11,7 @@ pub mod terminal;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use etcd::Etcd;
 pub use host::{BINARY, Host};
 pub use process::{Finished, Running, is_alive, kill};
 pub use programs::{PROGRAMS, compiled, compiled_by};

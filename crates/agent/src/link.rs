@@ -12,10 +12,10 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use crate::{Agent, users};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LAST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_millis(500);
 
 /// A cause that has not changed is logged again after this many attempts.
-const REMIND_EVERY: u32 = 60;
+const REMIND_EVERY: u32 = 120;
 
 impl Agent {
     /// Joins the coordinator that `dial` reaches, and joins again whenever the stream ends.

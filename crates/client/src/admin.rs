@@ -61,6 +61,16 @@ impl Client {
         Ok(required(answer(Service::new(self.connection()).revoke_token(request)).await?.token, "token")?)
     }
 
+    /// The file that `gpulease restore` takes.
+    pub async fn backup(&self) -> Result<Vec<u8>, Error> {
+        let mut pieces = self.call(|to| async { Service::new(to).backup(v1::BackupRequest {}).await }).await?;
+        let mut whole = Vec::new();
+        while let Some(piece) = pieces.message().await? {
+            whole.extend(piece.data);
+        }
+        Ok(whole)
+    }
+
     /// As PEM.
     pub async fn ca(&self) -> Result<String, Error> {
         Ok(self.call(|to| async { Service::new(to).get_ca(v1::GetCaRequest {}).await }).await?.pem)

@@ -19,7 +19,7 @@ use tokio_rustls::rustls::{
     self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 
-use crate::{Connection, Error, connection_over};
+use crate::{Connection, Error, KEEPALIVE, connection_over};
 
 pub const DEFAULT_PORT: u16 = 7460;
 
@@ -27,6 +27,10 @@ pub const DEFAULT_PORT: u16 = 7460;
 pub const COORDINATOR_NAME: &str = "coordinator.gpulease.invalid";
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const REDIAL: Duration = Duration::from_millis(200);
+
+/// With a standby to go to, a silent coordinator is soon given up.
+const HASTY_KEEPALIVE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_millis(1500));
 
 /// ring has no post-quantum key exchange, for which rustls deprecates it, but it builds quickly and with gcc alone.
 #[allow(deprecated)]
@@ -97,10 +101,12 @@ impl Cluster {
         config.alpn_protocols = vec![b"h2".to_vec()];
         let connector = TlsConnector::from(Arc::new(config));
 
-        let mut attempts = JoinSet::new();
-        for address in self.addresses.iter().cloned() {
+        let attempt = |address: Address, again: bool| {
             let connector = connector.clone();
-            attempts.spawn(async move {
+            async move {
+                if again {
+                    tokio::time::sleep(REDIAL).await;
+                }
                 let handshake = async {
                     let stream = TcpStream::connect((&*address.host.to_str(), address.port)).await?;
                     stream.set_nodelay(true)?;
@@ -109,15 +115,21 @@ impl Cluster {
                 let timed = tokio::time::timeout(DIAL_TIMEOUT, handshake).await;
                 timed
                     .unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()))
-                    .map_err(|error| explain(&address, &error))
-            });
-        }
-        let mut failures = Vec::new();
-        while let Some(attempt) = attempts.join_next().await {
-            match attempt {
-                Ok(Ok(stream)) => return connection_over(stream, Some(&self.token)).await,
-                Ok(Err(denial)) => failures.push(denial),
-                Err(_) => {}
+                    .map_err(|error| (address, error, again))
+            }
+        };
+        let mut attempts: JoinSet<_> = self.addresses.iter().map(|address| attempt(address.clone(), false)).collect();
+        let (mut failures, keepalive) =
+            (Vec::new(), if self.addresses.len() > 1 { HASTY_KEEPALIVE } else { KEEPALIVE });
+        while failures.len() < self.addresses.len() {
+            match attempts.join_next().await.and_then(Result::ok).ok_or(Error::Lost)? {
+                Ok(stream) => return connection_over(stream, Some((&self.token, keepalive))).await,
+                // While a dead leader's address keeps silent, a standby may be elected and open its port.
+                Err((address, error, again)) => {
+                    failures.extend((!again).then(|| explain(&address, &error)));
+                    (error.kind() == std::io::ErrorKind::ConnectionRefused)
+                        .then(|| attempts.spawn(attempt(address, true)));
+                }
             }
         }
         failures.sort_by_key(|denial| (denial.reason == Reason::Unreachable, denial.cause.clone()));

@@ -32,20 +32,19 @@ impl Interceptor for Bearer {
     }
 }
 
-/// A connection over a stream that is open already. With a token it is taken to cross a network.
+/// A connection over a stream that is open already. One that crosses a network has a token and a keepalive.
 pub async fn connection_over(
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    token: Option<&Token>,
+    network: Option<(&Token, (Duration, Duration))>,
 ) -> Result<Connection, Error> {
     let mut io = Some(TokioIo::new(io));
     let once =
         tower::service_fn(move |_| std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected))));
     let mut endpoint = Endpoint::from_static("http://gpulease");
-    if token.is_some() {
-        endpoint =
-            endpoint.http2_keep_alive_interval(KEEPALIVE.0).keep_alive_timeout(KEEPALIVE.1).keep_alive_while_idle(true);
+    if let Some((_, (interval, timeout))) = network {
+        endpoint = endpoint.http2_keep_alive_interval(interval).keep_alive_timeout(timeout).keep_alive_while_idle(true);
     }
-    let bearer = token.and_then(|token| format!("Bearer {}", token.reveal()).parse().ok());
+    let bearer = network.and_then(|(token, _)| format!("Bearer {}", token.reveal()).parse().ok());
     Ok(InterceptedService::new(endpoint.connect_with_connector(once).await.map_err(|_| Error::Lost)?, Bearer(bearer)))
 }
 

@@ -5,14 +5,16 @@ use std::task::{Context, Poll};
 use gpulease_core::text::clean;
 use gpulease_core::{Caller, Denial, Invalid, Reason, Role, Token, User};
 use gpulease_proto::{MAX_REQUEST_BYTES, USER_HEADER, denied};
+use http_body_util::BodyExt;
 use tokio::sync::watch;
 use tonic::body::Body;
-use tonic::codegen::{BoxFuture, Service, http};
+use tonic::codegen::{Body as _, BoxFuture, Service, http};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
 
 use crate::Coordinator;
 use crate::keyring::Keyring;
+use crate::limits::{Crowd, MAX_OPEN_CALLS, Pass, TURNS};
 
 #[derive(Clone, Copy)]
 enum Need {
@@ -33,7 +35,7 @@ fn need(path: &str) -> Option<Need> {
             Need::Read
         }
         ("LeaseService", "Acquire" | "Renew" | "Resize" | "Release") => Need::Lease,
-        ("ClusterService", "RemoveNode" | "CreateToken" | "ListTokens" | "RevokeToken") => Need::Admin,
+        ("ClusterService", "RemoveNode" | "CreateToken" | "ListTokens" | "RevokeToken" | "Backup") => Need::Admin,
         ("ClusterService", "DrainNode" | "ResumeNode") => Need::Node,
         ("AgentService", "Join") => Need::Agent,
         ("HostService", _) => Need::Host,
@@ -88,7 +90,7 @@ fn bad_token(cause: &str) -> Denial {
 
 /// A layer that says who each caller is, and refuses the calls that are not theirs to make.
 #[derive(Clone)]
-pub struct Gate(Source);
+pub struct Gate(Source, Crowd);
 
 #[derive(Clone)]
 enum Source {
@@ -99,17 +101,17 @@ enum Source {
 
 impl Gate {
     pub(crate) fn by_token(coordinator: &Coordinator) -> Gate {
-        Gate(Source::Token(coordinator.keyring.clone()))
+        Gate(Source::Token(coordinator.keyring.clone()), Crowd::default())
     }
 
     /// For a connection that only this caller can have made.
     pub fn only_for(caller: Caller) -> Gate {
-        Gate(Source::Fixed(caller))
+        Gate(Source::Fixed(caller), Crowd::default())
     }
 
     /// For a host's socket, where an earlier layer has added the [`Caller`].
     pub fn by_socket() -> Gate {
-        Gate(Source::Socket)
+        Gate(Source::Socket, Crowd::default())
     }
 
     fn identify<B>(&self, request: &http::Request<B>) -> Result<Identity, Denial> {
@@ -140,17 +142,21 @@ impl Gate {
         Ok(Identity { caller, open: Some(open) })
     }
 
-    fn admit<B>(&self, request: &mut http::Request<B>) -> Result<(), Status> {
+    fn admit<B>(&self, request: &mut http::Request<B>) -> Result<Option<Pass>, Status> {
         let path = request.uri().path();
         // Neither tells anything that the published protocol files do not.
         if path.starts_with("/grpc.health.") || path.starts_with("/grpc.reflection.") {
-            return Ok(());
+            return Ok(None);
         }
         let identity = self.identify(request).map_err(denied)?;
         check(need(path).ok_or_else(|| Status::unimplemented("this version has no such method"))?, &identity.caller)
             .map_err(denied)?;
+        let pass = self.1.enter(identity.caller.principal(), MAX_OPEN_CALLS).ok_or_else(|| {
+            let cause = format!("this caller has {MAX_OPEN_CALLS} calls open, which is the most that one may");
+            denied(Reason::Limit.because(cause).hint("try again when some have ended"))
+        })?;
         request.extensions_mut().insert(identity);
-        Ok(())
+        Ok(Some(pass))
     }
 }
 
@@ -185,10 +191,17 @@ where
     }
 
     fn call(&mut self, mut request: http::Request<B>) -> Self::Future {
-        let call = self.0.admit(&mut request).map(|()| self.1.call(request));
+        let call = self.0.admit(&mut request).map(|pass| (self.1.call(request), pass));
         Box::pin(async move {
             match call {
-                Ok(call) => call.await.map(in_own_words),
+                Ok((call, None)) => call.await,
+                Ok((call, Some(pass))) => {
+                    let response = in_own_words(TURNS.scope(pass.turns.clone(), call).await?);
+                    // A stream is open until its body is dropped.
+                    Ok(response.map(|body| {
+                        if body.is_end_stream() { body } else { Body::new(body.map_err(move |error| (&pass, error).1)) }
+                    }))
+                }
                 Err(status) => Ok(status.into_http()),
             }
         })

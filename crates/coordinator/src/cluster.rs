@@ -46,6 +46,17 @@ impl Coordinator {
 
 #[tonic::async_trait]
 impl ClusterService for Coordinator {
+    type BackupStream = tokio_stream::Iter<std::vec::IntoIter<Result<v1::BackupResponse, Status>>>;
+
+    async fn backup(&self, request: Request<v1::BackupRequest>) -> Reply<Self::BackupStream> {
+        let (records, now) = self.ask(|engine, now| Ok((engine.store.records(), now))).await?;
+        let records = records.map_err(|error| denied(Reason::Unreachable.because(error.to_string())))?;
+        tracing::info!(by = Identity::of(&request)?.caller.principal(), "took a backup");
+        let whole = gpulease_store::backup::write(records, now.wall);
+        let pieces: Vec<_> =
+            whole.chunks(1 << 20).map(|piece| Ok(v1::BackupResponse { data: piece.to_vec() })).collect();
+        Ok(Response::new(tokio_stream::iter(pieces)))
+    }
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
         let v1::ListNodesRequest { page_size, page_token } = request.into_inner();
         let after: Option<NodeName> = page_start(&page_token)?;

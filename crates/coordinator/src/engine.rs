@@ -15,6 +15,7 @@ use tonic::Status;
 use crate::Certificates;
 use crate::agents::Stream;
 use crate::keyring::Keyring;
+use crate::limits::TURNS;
 
 /// The most events that share one commit.
 const MAX_GROUP: usize = 1024;
@@ -58,7 +59,7 @@ pub(crate) struct Engine {
     pub revision: u64,
     unsynced: BTreeSet<LeaseId>,
     answers: Vec<Box<dyn FnOnce() + Send>>,
-    store: Store,
+    pub store: Store,
 }
 
 pub(crate) fn stopped() -> Status {
@@ -106,10 +107,15 @@ impl Coordinator {
         &self,
         job: impl FnOnce(&mut Engine, Now) -> Result<T, Denial> + Send + 'static,
     ) -> Result<T, Status> {
+        let turns = TURNS.try_with(Arc::clone).ok();
+        let turn = match turns {
+            Some(turns) => turns.acquire_owned().await.ok(),
+            None => None,
+        };
         let (answer, answered) = oneshot::channel();
         self.submit(move |engine, now| {
             let result = job(engine, now);
-            engine.answers.push(Box::new(move || _ = answer.send(result)));
+            engine.answers.push(Box::new(move || _ = (answer.send(result), turn)));
         });
         answered.await.map_err(|_| stopped())?.map_err(denied)
     }
@@ -133,7 +139,8 @@ impl Engine {
     fn run(mut self, inbox: &Receiver<Job>, clock: fn() -> Now) -> Result<(), StoreError> {
         let (mut awake, mut commit_by) = (clock().tick, None::<Tick>);
         loop {
-            let due = self.ledger.next_deadline().map(|due| due.min(awake + PULSE));
+            let beat = self.store.is_contested().then_some(awake + PULSE);
+            let due = self.ledger.next_deadline().map(|due| due.min(awake + PULSE)).or(beat);
             let patience = due.into_iter().chain(commit_by).min().map_or(Duration::MAX, |at| at.since(clock().tick));
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return self.commit_then_answer(),
@@ -158,6 +165,8 @@ impl Engine {
             if awaited || commit_by.is_some_and(|by| now.tick >= by) {
                 self.commit_then_answer()?;
                 commit_by = None;
+            } else {
+                self.store.commit([])?;
             }
         }
     }
@@ -187,9 +196,8 @@ impl Engine {
         self.changes
             .extend(std::mem::take(&mut self.unsynced).into_iter().map(|id| Change::lease(id, self.ledger.record(id))));
         self.changes.extend(changed_nodes.iter().map(|name| Change::node(name, self.ledger.known_node(name))));
-        if !self.changes.is_empty() {
-            self.store.commit(self.changes.drain(..))?;
-        }
+        // Even with no change, so that a coordinator that has been superseded says nothing (rule 13).
+        self.store.commit(self.changes.drain(..))?;
         for (node, message) in messages {
             if let Some(agent) = self.agents.get(&node) {
                 agent.send(Ok(message.into())).ok();

@@ -7,6 +7,7 @@ mod cluster;
 mod engine;
 mod keyring;
 mod leases;
+mod limits;
 mod paging;
 mod tls;
 mod watch;
@@ -16,13 +17,14 @@ use gpulease_proto::MAX_REQUEST_BYTES;
 use gpulease_proto::v1::agent_service_server::AgentServiceServer;
 use gpulease_proto::v1::cluster_service_server::ClusterServiceServer;
 use gpulease_proto::v1::lease_service_server::LeaseServiceServer;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
 pub use access::Gate;
 pub use engine::Coordinator;
+pub use limits::limit_connections;
 pub use tls::{Certificates, new_authority};
 
 /// An agent's first message lists all of its leases.
@@ -57,6 +59,7 @@ impl Coordinator {
             .http2_keepalive_timeout(Some(KEEPALIVE.1))
             .layer(Gate::by_token(self));
         let router = server.add_routes(routes.add_service(self.agent_service()));
-        Ok(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))))
+        let host = |stream: &TcpStream| stream.peer_addr().map(|address| address.ip().to_string()).unwrap_or_default();
+        Ok(router.serve_with_incoming(limit_connections(TcpIncoming::from(listener).with_nodelay(Some(true)), host)))
     }
 }

@@ -18,6 +18,11 @@ pub const MAX_NODES: u32 = 1024;
 /// The longest name or model filter.
 pub const MAX_LABEL_BYTES: usize = 200;
 
+/// Over all of a lease's nodes. It keeps a lease's record within what etcd takes.
+const MAX_SEATS: u32 = 4096;
+
+const MAX_YIELDING: Duration = Duration::from_secs(300);
+
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Request {
     /// Per GPU.
@@ -152,6 +157,13 @@ impl Request {
                 format!("--max-mem {} is less than --mem {}", most.exact(), size.exact()),
                 "a lease starts at --mem and grows to --max-mem",
             )),
+            _ if self.preemptible && self.grace > MAX_YIELDING => Err(Invalid::new(
+                "a preemptible lease may have a --grace of 5m at most",
+                "whoever displaces it waits for that long",
+            )),
+            _ if self.gpus.saturating_mul(self.node_count) > MAX_SEATS => {
+                Err(Invalid::new(format!("one lease may have {MAX_SEATS} GPUs at most"), "take several leases"))
+            }
             _ => Ok(self),
         }
     }

@@ -39,6 +39,9 @@ pub struct Tenancy {
     /// In a user's record of a lease that has a TTL: until when it counts with no process.
     #[serde(default)]
     pub expires: Option<Tick>,
+    /// It rests on the coordinator's word alone, which may come from an old backup, and has had no process since.
+    #[serde(default)]
+    pub unchecked: bool,
 }
 
 impl Tenancy {
@@ -55,6 +58,7 @@ impl Tenancy {
             attached: Vec::new(),
             by_root: false,
             expires: None,
+            unchecked: false,
         }
     }
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{Mib, Request, Terms, format_duration};
+use gpulease_core::{Mib, Outlook, Refusal, Request, Terms, Wait, format_duration};
 use gpulease_host::process;
 
 use crate::cli::{AdoptArgs, RenewArgs, ResizeArgs};
-use crate::exit::{Exit, FAILED, Failure};
+use crate::exit::{Exit, FAILED, Failure, NEVER_FITS, NOT_GRANTED};
 use crate::output::{self, Voice};
 use crate::site::Site;
 use crate::status::json;
@@ -31,7 +31,12 @@ pub async fn adopt(args: AdoptArgs, site: &Site) -> Result<Exit, Failure> {
     let request =
         Request { gpu_ids: args.gpu_ids, name, time_limit: args.time, ..Request::new(args.mem) }.validated()?;
     let voice = Voice { quiet: false };
-    let (client, _) = connect::describe(site, voice).await?;
+    let (client, host) = connect::describe(site, voice).await?;
+    match client.foresee(Some(&host.node), Request { gpu_ids: Vec::new(), ..request.clone() }).await? {
+        Outlook::Never(Refusal::Policy(past)) => return Err(Failure::new(NEVER_FITS, past.into())),
+        Outlook::Waits(Wait { quota: Some(quota), .. }) => return Err(Failure::new(NOT_GRANTED, Message::new(quota))),
+        _ => {}
+    }
     let lease = client.adopt(acquire::new_id(), args.pid, request).await?;
     notes::write(site, &lease, process.map(|info| info.id))?;
     // The agent has the lease, and the coordinator answers for it once it is committed.

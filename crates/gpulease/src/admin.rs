@@ -25,7 +25,8 @@ pub async fn node(command: NodeCommand, site: &Site) -> Result<Exit, Failure> {
         }
         NodeCommand::Resume { name, gpu } => {
             client.set_drained(&name, &gpu, false).await?;
-            output::say(&Message::new(format!("{} is back in service", subject(&name, &gpu))));
+            let resumed = format!("{} is no longer drained, and any Xid there is cleared", subject(&name, &gpu));
+            output::say(&Message::new(resumed).hint(format!("`gpulease status --node {name}` shows what is ready")));
         }
         NodeCommand::Remove { name } => {
             let leases = client.remove_node(&name).await?;
@@ -47,6 +48,7 @@ async fn report_drain(
     wait: bool,
 ) -> Result<(), Failure> {
     let mut said = None;
+    let flags: String = selected.iter().map(|card| format!(" --gpu {card}")).collect();
     loop {
         let node = client
             .nodes()
@@ -68,7 +70,7 @@ async fn report_drain(
         {
             output::say(
                 &Message::new(format!("{} is drained", subject(name, selected)))
-                    .hint(format!("`gpulease node resume {name}` puts it back")),
+                    .hint(format!("`gpulease node resume {name}{flags}` puts it back")),
             );
             return Ok(());
         }

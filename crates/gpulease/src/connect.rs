@@ -21,7 +21,7 @@ use crate::output::Voice;
 use crate::site::{Site, Socket};
 
 /// A server that we lost a race to may fail or exit in its turn.
-const ATTEMPTS: usize = 5;
+const ATTEMPTS: usize = 8;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// All that a background server gets of its starter's environment. Names that end in `_` are prefixes.
@@ -124,7 +124,7 @@ async fn by_state_dir(state_dir: &Path) -> Result<Client, Failure> {
     };
     connected.await.map_err(|error| {
         Failure::failed(format!("no coordinator answers in the state folder {}: {error}", state_dir.display()))
-            .hint("run this as the running coordinator's user with its --state-dir, or give --coordinator and an admin's token")
+            .hint("run this as the leading coordinator's user with its --state-dir, or give --coordinator and an admin's token")
     })
 }
 

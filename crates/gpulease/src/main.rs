@@ -6,6 +6,7 @@
 mod acquire;
 mod adjust;
 mod admin;
+mod backup;
 mod cli;
 mod connect;
 mod daemon;
@@ -55,6 +56,7 @@ fn run(inherited: &Inherited) -> Result<Exit, Failure> {
             Command::Serve(args) => daemon::serve(args, cli.site).await,
             Command::Coordinator(args) => daemon::coordinator(args, cli.site).await,
             Command::Agent(args) => daemon::agent(args, cli.site).await,
+            Command::Restore(args) => backup::restore(args, cli.site),
             command => ask(command, &Site::new(cli.site)?, inherited).await,
         }
     })
@@ -77,6 +79,9 @@ async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exi
         Command::Node(command) => admin::node(command, site).await,
         Command::Token(command) => admin::token(command, site).await,
         Command::Ca(args) => admin::ca(&args, site).await,
-        Command::Serve(_) | Command::Coordinator(_) | Command::Agent(_) => unreachable!("a daemon is no client"),
+        Command::Backup(args) => backup::take(&args, site).await,
+        Command::Serve(_) | Command::Coordinator(_) | Command::Agent(_) | Command::Restore(_) => {
+            unreachable!("it is no client")
+        }
     }
 }

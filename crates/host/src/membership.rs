@@ -51,6 +51,10 @@ impl Roster {
         self.owners.entry(id).or_insert(None);
     }
 
+    pub fn includes(&self, id: LeaseId) -> bool {
+        self.owners.contains_key(&id)
+    }
+
     pub fn lease_of(&self, process: &Info) -> Option<LeaseId> {
         self.lease_by_descent(process).or_else(|| self.carried(process))
     }

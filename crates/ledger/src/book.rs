@@ -6,6 +6,7 @@ use std::ops::Bound;
 use gpulease_core::accounting::Claim;
 use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Now, Priority, Seat, Tick, User};
 
+use crate::limits::Counts;
 use crate::lines::Lines;
 use crate::node::Node;
 use crate::shares::Shares;
@@ -89,6 +90,7 @@ pub(crate) struct Book {
     pub live: BTreeMap<u64, LeaseId>,
     pub lines: Lines,
     pub shares: Shares,
+    pub counts: Counts,
     /// The preemptible leases that hold memory and are not ending, weakest first.
     pub preemptible: BTreeSet<(Priority, LeaseId)>,
     pub expiries: BTreeSet<(Tick, LeaseId)>,
@@ -246,6 +248,7 @@ impl Book {
         }
         self.live.insert(entry.arrival, id);
         self.shares.count(entry, true);
+        self.counts.add(lease);
         if lease.ticket.request.preemptible && lease.holds_memory() && lease.state != LeaseState::Ending {
             self.preemptible.insert((lease.ticket.request.priority, id));
         }
@@ -278,6 +281,7 @@ impl Book {
         }
         self.live.remove(&entry.arrival);
         self.shares.count(entry, false);
+        self.counts.take(lease);
         self.preemptible.remove(&(lease.ticket.request.priority, id));
         entry.expiry.map(|at| self.expiries.remove(&(at, id)));
         for (seat, _) in entry.claims() {

@@ -5,6 +5,7 @@ mod estimate;
 mod explain;
 mod invariants;
 mod lifecycle;
+mod limits;
 mod lines;
 mod membership;
 mod node;

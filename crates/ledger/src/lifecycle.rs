@@ -1,7 +1,9 @@
 //! The events of a lease's life. The rule numbers are those of `docs/architecture.md`.
 
 use gpulease_core::link::{FromAgent, Report, ToAgent, Vacated};
-use gpulease_core::{Caller, Denial, EndReason, Lease, LeaseId, LeaseState, Mib, NodeName, Now, Reason};
+use gpulease_core::{
+    Caller, Denial, EndReason, Invalid, Lease, LeaseId, LeaseState, Mib, NodeName, Now, Reason, Refusal,
+};
 
 use crate::{Effects, Ledger};
 
@@ -75,7 +77,15 @@ impl Ledger {
         if theirs.ticket.terms.is_some() {
             return self.take_part(node, ours, theirs, now, out);
         }
-        let Some(ours) = ours else { return self.book.put(theirs, &mut out.changed) };
+        let Some(ours) = ours else {
+            let Some(past) =
+                self.book.counts.check(&theirs.ticket).err().filter(|_| theirs.state == LeaseState::Waiting)
+            else {
+                return self.book.put(theirs, &mut out.changed);
+            };
+            let refusal = Refusal::Policy(Invalid::new(past.cause, past.hint.unwrap_or_default()));
+            return out.messages.push((node.clone(), ToAgent::Refused(id, refusal)));
+        };
         match (theirs.state, ours.state, ours.end_reason) {
             (LeaseState::Waiting, LeaseState::Waiting, _) => {
                 self.book.put(Lease { suspended: theirs.suspended, ..ours }, &mut out.changed);
@@ -101,7 +111,7 @@ impl Ledger {
         let node = self.book.touch(name);
         let changed =
             report.reading.as_ref().filter(|new| !node.devices().eq(new.devices.iter().map(|card| &card.device)));
-        let before = changed.map(|_| node.devices().map(|device| device.uuid.clone()).collect());
+        let before = changed.map(|_| node.devices().cloned().collect());
         self.check_cards(name, changed.iter().flat_map(|reading| &reading.devices).map(|card| &card.device.uuid))?;
         self.book.touch(name).record(report.reading, before.is_some(), now.tick);
         before.into_iter().for_each(|before| self.register_cards(name, before, out));

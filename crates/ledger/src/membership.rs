@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use gpulease_core::link::{Hello, ToAgent};
 use gpulease_core::{
-    Denial, DeviceReading, DeviceSelector, DeviceUuid, Drain, EndReason, KnownNode, LeaseId, LeaseState, NodeName, Now,
-    Reading, Reason,
+    Denial, Device, DeviceReading, DeviceSelector, DeviceUuid, Drain, EndReason, KnownNode, LeaseId, LeaseState,
+    NodeName, Now, Reading, Reason,
 };
 
 use crate::{Effects, Ledger};
@@ -104,9 +104,20 @@ impl Ledger {
     }
 
     /// The facts about a node's cards have changed, and have passed [`Self::check_cards`].
-    pub(crate) fn register_cards(&mut self, name: &NodeName, before: Vec<DeviceUuid>, out: &mut Effects) {
+    pub(crate) fn register_cards(&mut self, name: &NodeName, before: Vec<Device>, out: &mut Effects) {
         self.wants.cards_changed();
-        before.iter().for_each(|uuid| _ = self.cards.remove(uuid));
+        before.iter().for_each(|card| _ = self.cards.remove(&card.uuid));
+        // A card is often drained to change its MIG instances, and the new ones have new UUIDs.
+        let node = self.book.touch(name);
+        let succeeds = |new: &Device, old: &Device| old.index == new.index && old.instance.or(new.instance).is_some();
+        let heirs: Vec<DeviceUuid> = (node.devices().filter(|new| before.iter().all(|old| old.uuid != new.uuid)))
+            .filter(|new| before.iter().any(|old| node.drain.cards.contains(&old.uuid) && succeeds(new, old)))
+            .map(|new| new.uuid.clone())
+            .collect();
+        if !heirs.is_empty() {
+            node.drain.cards.extend(heirs);
+            out.messages.push((name.clone(), ToAgent::Service(node.drain.clone(), Vec::new())));
+        }
         for uuid in self.book.nodes[name].devices().map(|device| device.uuid.clone()).collect::<Vec<_>>() {
             if let Some(former) = self.cards.insert(uuid.clone(), name.clone()).filter(|former| former != name) {
                 self.book

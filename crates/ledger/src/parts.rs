@@ -48,6 +48,16 @@ impl Ledger {
                 self.book.notes(id).lapsed = true;
                 theirs.clone()
             }
+            // It has all of its nodes without this one, which admitted an offer that a restarted coordinator made again.
+            Some(ours)
+                if theirs.state <= LeaseState::Granted
+                    && ours.holds_memory()
+                    && ours.state != LeaseState::Offered
+                    && !has_part(&ours)
+                    && ours.nodes().len() >= ours.ticket.request.node_count as usize =>
+            {
+                return out.messages.push((node.clone(), ToAgent::Withdraw(id)));
+            }
             // From here on the database has forgotten what the agent was told, as after a restore.
             Some(ours) if ours.holds_memory() && ours.state != LeaseState::Offered => ours,
             _ if theirs.state == LeaseState::Offered => {

@@ -209,7 +209,7 @@ impl Ledger {
             .unwrap_or_default()
     }
 
-    /// By its time limit or else, once it has run before, by the longest of its last runs.
+    /// By its time limit and grace or else, once it has run before, by the longest of its last runs.
     pub(crate) fn expected_run(&self, entry: &Entry) -> Option<Duration> {
         let ticket = &entry.lease.ticket;
         let runs = || {
@@ -219,7 +219,7 @@ impl Ledger {
                 .filter_map(|run| Some(run.ended_at?.since(run.started_at?)))
                 .max()
         };
-        ticket.request.time_limit.or_else(runs)
+        ticket.request.time_limit.map(|limit| limit + ticket.request.grace).or_else(runs)
     }
 
     fn time_left(&self, entry: &Entry, now: Tick) -> Duration {

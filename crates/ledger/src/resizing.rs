@@ -21,10 +21,12 @@ impl Ledger {
     ) -> Result<(), Denial> {
         let lease = self.controlled(id, caller)?.clone();
         self.check_resizable(&lease)?;
+        let allowed = self.allowance(&party_of(&lease), lease.ticket.request.preemptible, 0, Mib::ZERO);
+        let most_growth = Mib(allowed.unwrap_or_default().min(Mib::MAX).0 / lease.seats.len() as u64);
         let budget = |seat: &Seat| {
             let account = self.room_for(id, seat, now)?;
             let budget = match memory {
-                Memory::All => account.available.max(seat.budget),
+                Memory::All => account.available.clamp(seat.budget, seat.budget + most_growth),
                 _ => account.size_of(memory),
             };
             if budget > seat.budget {

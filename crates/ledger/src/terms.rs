@@ -36,6 +36,7 @@ impl Ledger {
         if self.book.entry(id).is_some() {
             return Err(Reason::Busy.because("the new lease's id is taken").hint("try again"));
         }
+        self.book.counts.check(&ticket)?;
         ticket.request.nodes.iter().try_for_each(|name| self.check_node(name))?;
         ticket.request.memory = self.sized(&ticket.owner, &ticket.request, None, now.tick);
         let asked = ticket.request.clone();

@@ -4,7 +4,7 @@ use gpulease_core::envelope::{self, Unreadable};
 use gpulease_core::{KnownNode, Lease, LeaseId, NodeName, TokenInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{FORMAT_VERSION, Problem};
+use crate::{FORMAT_VERSION, Problem, Records};
 
 /// A token, with the SHA-256 of its secret in hex.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +59,13 @@ impl Change {
 }
 
 impl Contents {
-    pub(crate) fn add(&mut self, key: &str, sealed: &[u8]) -> Result<(), Problem> {
+    pub(crate) fn of(records: &Records) -> Result<Contents, Problem> {
+        let mut contents = Contents::default();
+        records.iter().try_for_each(|(key, sealed)| contents.add(key, sealed))?;
+        Ok(contents)
+    }
+
+    fn add(&mut self, key: &str, sealed: &[u8]) -> Result<(), Problem> {
         let what = format!("the record of {}", gpulease_core::text::clean(&key.replace('/', " "), 100));
         match key.split_once('/') {
             Some(("lease", _)) => self.leases.push(unseal(&what, sealed)?),

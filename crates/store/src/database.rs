@@ -1,11 +1,11 @@
 //! How records lie in sled.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
-use crate::Problem;
-use crate::contents::{Contents, unseal};
+use crate::contents::unseal;
+use crate::{Problem, Records};
 
 pub(crate) const COMMITS_KEY: &str = "commits";
 /// sled moves large tree nodes to files that it never syncs. Values of this size keep them all in its log.
@@ -13,7 +13,7 @@ const PART_BYTES: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Found {
-    pub contents: Contents,
+    pub records: Records,
     pub parts: HashMap<String, usize>,
     pub commits: u64,
 }
@@ -33,18 +33,18 @@ pub(crate) fn write(batch: &mut sled::Batch, name: &str, sealed: Option<&[u8]>, 
 
 pub(crate) fn read(db: &sled::Db) -> Result<Found, Problem> {
     let mut found = Found::default();
-    let mut sealed: BTreeMap<String, Vec<u8>> = BTreeMap::new();
+
     for pair in db.iter() {
         let (key, value) = pair?;
         match String::from_utf8_lossy(&key).rsplit_once('/') {
             Some((name, _)) => {
-                sealed.entry(name.to_owned()).or_default().extend_from_slice(&value);
+                found.records.entry(name.to_owned()).or_default().extend_from_slice(&value);
                 *found.parts.entry(name.to_owned()).or_default() += 1;
             }
             None => found.commits = unseal("the count of commits", &value)?,
         }
     }
-    sealed.iter().try_for_each(|(name, bytes)| found.contents.add(name, bytes))?;
+
     Ok(found)
 }
 

@@ -14,7 +14,7 @@ use crate::{FORMAT_VERSION, Problem};
 const INSPECTOR: &str = "store-inspector";
 
 /// Takes the folder's lock, giving a server that is just exiting a second to let go.
-pub(crate) fn lock(dir: &Path) -> Result<File, Problem> {
+pub fn lock(dir: &Path) -> Result<File, Problem> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
     let file = open_or_create(&dir.join("lock"))?;
     for _ in 0..50 {

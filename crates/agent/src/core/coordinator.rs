@@ -140,7 +140,7 @@ impl<J: Journal> Core<J> {
     /// processes has found none of its own (rule 6).
     fn recover(&mut self, mut lease: Lease, now: Tick) {
         lease.state = lease.state.max(LeaseState::Granted);
-        self.take_up(Tenancy::new(lease, None, now), now);
+        self.take_up(Tenancy { unchecked: true, ..Tenancy::new(lease, None, now) }, now);
     }
 
     /// Carries on with a lease from before this agent started.

@@ -1,7 +1,10 @@
 //! Processes that join a lease which exists: each `gpulease exec`, and what a launcher attaches.
 
+use gpulease_core::accounting::Account;
 use gpulease_core::hold::{Budget, Closed, Finish, Grant, Open, ToWrapper};
-use gpulease_core::{Denial, Lease, LeaseId, LeaseState, Now, ProcessId, Reason, Tenancy, Terms, Ticket, User};
+use gpulease_core::{
+    Denial, Lease, LeaseId, LeaseState, Now, ProcessId, Reading, Reason, Tenancy, Terms, Ticket, User,
+};
 
 use super::processes::CENSUS_EVERY;
 use super::resizing::Resizing;
@@ -61,12 +64,24 @@ impl<J: Journal> Core<J> {
             LeaseState::Granted | LeaseState::Running
                 if stay.is_held() && (stay.is_reserved() || stay.tenancy.started.is_some()) =>
             {
-                Ok(self.grant(lease, self.readings.latest(now.tick).as_ref()))
+                let reading = self.readings.latest(now.tick);
+                if stay.tenancy.unchecked && stay.tenancy.job().next().is_none() {
+                    self.check_room(lease, reading.as_ref())?;
+                }
+                Ok(self.grant(lease, reading.as_ref()))
             }
             _ => {
                 Err(Reason::WrongState.because(format!("lease {id} is not running: it is yet to start, or is ending")))
             }
         }
+    }
+
+    fn check_room(&self, lease: &Lease, reading: Option<&Reading>) -> Result<(), Denial> {
+        lease.seats.iter().try_for_each(|seat| {
+            let card = reading.and_then(|reading| reading.device(&seat.uuid));
+            let card = card.ok_or_else(|| Reason::Busy.because(format!("GPU {} has no reading", seat.index)))?;
+            Account::without(lease.id(), card, &self.claims_on(&seat.uuid)).check_room(seat.index, seat.budget)
+        })
     }
 
     /// Puts a process and its descendants in a lease, and records that before it answers (rules 3 and 4). The process
@@ -89,6 +104,7 @@ impl<J: Journal> Core<J> {
         }
         let stay = self.stays.get_mut(&id).expect("it has a grant");
         let before = stay.tenancy.clone();
+        stay.tenancy.unchecked = false;
         stay.start(now);
         stay.tenancy.by_root |= user.uid == 0;
         stay.tenancy.attached.retain(|own| *own != process);

@@ -41,6 +41,13 @@ impl Stay {
         }
     }
 
+    /// A reserved lease that nobody uses has its time limit too. One on several nodes may be in use on another.
+    fn deadline(&self) -> Option<Tick> {
+        let request = &self.tenancy.lease.ticket.request;
+        let unused = request.time_limit.filter(|_| self.is_reserved() && request.node_count == 1);
+        self.tenancy.deadline().or(unused.map(|limit| self.tenancy.arrived + limit))
+    }
+
     fn parting_reason(&self) -> EndReason {
         let silent = match self.tenancy.lease.started_at {
             _ if self.is_reserved() => EndReason::Expired,
@@ -106,8 +113,7 @@ impl<J: Journal> Core<J> {
     /// Enforces time limits, asks for a census if one is due, and says when to look again.
     pub(super) fn follow_processes(&mut self, now: Tick) -> Option<Tick> {
         let limited = self.stays.iter().filter(|(_, stay)| stay.is_unattended() && stay.stop.is_none());
-        let deadlines: Vec<(LeaseId, Tick)> =
-            limited.filter_map(|(id, stay)| Some((*id, stay.tenancy.deadline()?))).collect();
+        let deadlines: Vec<(LeaseId, Tick)> = limited.filter_map(|(id, stay)| Some((*id, stay.deadline()?))).collect();
         for (id, _) in deadlines.iter().filter(|(_, deadline)| now >= *deadline) {
             self.stop(*id, EndReason::TimeLimit, now);
         }

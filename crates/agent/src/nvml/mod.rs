@@ -75,6 +75,8 @@ pub(crate) struct Listed {
 }
 
 pub(crate) struct Driver {
+    /// Exclusions that have yet to be compared with the cards.
+    unchecked: Vec<DeviceSelector>,
     library: PathBuf,
     node: NodeName,
     settings: Settings,
@@ -103,7 +105,16 @@ impl Driver {
     /// Hardware faults are remembered in `faults_file`.
     pub fn new(library: PathBuf, node: NodeName, settings: Settings, faults_file: PathBuf) -> Driver {
         let health = Health::new(settings.fatal_xids.clone(), faults_file);
-        Driver { library, node, settings, nvml: None, session: None, known: BTreeMap::new(), health }
+        Driver {
+            unchecked: settings.excluded.clone(),
+            library,
+            node,
+            settings,
+            nvml: None,
+            session: None,
+            known: BTreeMap::new(),
+            health,
+        }
     }
 
     pub fn check_library(&mut self) -> Result<(), NoLibrary> {
@@ -202,6 +213,11 @@ impl Driver {
             });
         }
         self.take_events();
+        for selector in std::mem::take(&mut self.unchecked) {
+            if samples.iter().all(|it: &Sample| !selector.selects(it.device.index, &it.device)) {
+                tracing::warn!("--exclude-gpus names {selector}, and this host has no such card");
+            }
+        }
         number_for_cuda(&mut samples);
         self.add_distances(nvml, count, &mut samples);
         for sample in &mut samples {

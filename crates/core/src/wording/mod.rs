@@ -100,7 +100,7 @@ pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Mes
         (Obstacle::Quota, _) => {
             let quota = wait.quota.as_deref().unwrap_or("a quota is used up");
             return Message::new(format!("{opening}: {quota}."))
-                .hint("it starts when one of those leases ends; a --preemptible lease counts against no quota");
+                .hint("it starts when the quota has room for it; a --preemptible lease counts against no quota");
         }
         (Obstacle::Preempting, _) => {
             return Message::new(format!("{opening}. The preemptible leases in its way are being stopped."));
@@ -269,7 +269,9 @@ fn too_few(request: &Request, matching: u32, cards: &[DeviceStatus]) -> Message 
         0 => "--or-cpu runs the command with no GPU".to_owned(),
         n => format!("try --gpus {n}"),
     };
-    Message::new(headline).details(cards.iter().map(card_line).collect()).hint(hint)
+    let mig = (request.gpus > 1 && cards.iter().any(|card| card.device.instance.is_some()))
+        .then(|| "A MIG instance cannot be one of several GPUs.".to_owned());
+    Message::new(headline).details(cards.iter().map(card_line).chain(mig).collect()).hint(hint)
 }
 
 fn too_few_nodes(request: &Request, matching: u32, largest: Option<(&NodeName, &DeviceStatus)>) -> Message {

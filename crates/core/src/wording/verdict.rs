@@ -18,7 +18,7 @@ pub fn verdict(lease: &Lease, oom: &Oom, nodes: &[NodeStatus]) -> Message {
         Cause::Budget if most >= budget => match held + asked > most {
             true => format!("the job failed after reaching its own --max-mem of {}: {figures}.", most.exact()),
             false => format!(
-                "the job failed because its own {budget} budget could not grow, with no room on {card} just then: {figures}."
+                "the job failed because its own {budget} budget could not grow, with no room on {card} or in its quota just then: {figures}."
             ),
         },
         Cause::Budget => {

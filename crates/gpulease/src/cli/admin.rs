@@ -1,9 +1,11 @@
 //! The flags of the commands that administer a cluster.
 
-use clap::Subcommand;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
 use gpulease_core::{DeviceSelector, NodeName, Role};
 
-use super::DataArgs;
+use super::{DataArgs, EtcdArgs};
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
@@ -57,4 +59,23 @@ pub enum TokenCommand {
         /// Its id, as `gpulease token list` gives it, or the token itself
         id: String,
     },
+}
+
+#[derive(Args)]
+pub struct BackupArgs {
+    /// Where to write it [default: stdout]
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct RestoreArgs {
+    /// What `gpulease backup` wrote [default: stdin]
+    pub file: Option<PathBuf>,
+
+    /// The coordinator's config file, for where its state goes
+    #[arg(long, env = "GPULEASE_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub etcd: EtcdArgs,
 }

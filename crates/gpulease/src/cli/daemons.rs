@@ -13,7 +13,7 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct DaemonArgs {
     /// A TOML file with these flags as keys. A flag beats a variable, which beats the file
     #[arg(long, env = "GPULEASE_CONFIG", value_name = "FILE")]
@@ -90,6 +90,30 @@ pub struct ServeArgs {
     pub background: bool,
 }
 
+#[derive(Args, Default)]
+#[command(next_help_heading = "Failover")]
+pub struct EtcdArgs {
+    /// Keep all state in this etcd, where coordinators stand for election
+    #[arg(long, env = "GPULEASE_ETCD", value_name = "URL", value_delimiter = ',')]
+    pub etcd: Vec<String>,
+
+    /// Where in etcd this cluster's keys lie [default: /gpulease]
+    #[arg(long, env = "GPULEASE_ETCD_PREFIX", value_name = "PATH")]
+    pub etcd_prefix: Option<String>,
+
+    /// The CA of etcd's members, for https://
+    #[arg(long, env = "GPULEASE_ETCD_CA", value_name = "FILE")]
+    pub etcd_ca: Option<PathBuf>,
+
+    /// A certificate to show etcd
+    #[arg(long, env = "GPULEASE_ETCD_CERT", value_name = "FILE")]
+    pub etcd_cert: Option<PathBuf>,
+
+    /// That certificate's key
+    #[arg(long, env = "GPULEASE_ETCD_KEY", value_name = "FILE")]
+    pub etcd_key: Option<PathBuf>,
+}
+
 #[derive(Args)]
 pub struct CoordinatorArgs {
     #[command(flatten)]
@@ -97,6 +121,9 @@ pub struct CoordinatorArgs {
 
     #[command(flatten)]
     pub coordinating: CoordinatingArgs,
+
+    #[command(flatten)]
+    pub etcd: EtcdArgs,
 }
 
 #[derive(Args)]

@@ -70,6 +70,10 @@ pub enum Command {
     Token(TokenCommand),
     /// Print the certificate that stock gRPC clients must trust
     Ca(DataArgs),
+    /// Save a running coordinator's leases, nodes, tokens and CA
+    Backup(BackupArgs),
+    /// Fill an empty state folder, or etcd, from a backup
+    Restore(RestoreArgs),
 }
 
 const EXIT_STATUS: &str = "\

@@ -10,7 +10,7 @@ use gpulease_core::text::{clean, quoted};
 use gpulease_core::{DeviceSelector, Invalid, Mib, NodeName, Policy, Quota, SimulatedCards, parse_duration};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::cli::{CoordinatingArgs, DaemonArgs, HostArgs, LogFormat, SiteArgs};
+use crate::cli::{CoordinatingArgs, DaemonArgs, EtcdArgs, HostArgs, LogFormat, SiteArgs};
 use crate::files::read_text;
 
 /// Parts a cause from its hint on their way through the TOML parser.
@@ -76,6 +76,15 @@ pub struct Config {
     tls_key: Option<PathBuf>,
     #[serde(alias = "tls_ca")]
     tls_ca: Option<PathBuf>,
+    etcd: Option<List<String>>,
+    #[serde(alias = "etcd_prefix")]
+    etcd_prefix: Option<String>,
+    #[serde(alias = "etcd_ca")]
+    etcd_ca: Option<PathBuf>,
+    #[serde(alias = "etcd_cert")]
+    etcd_cert: Option<PathBuf>,
+    #[serde(alias = "etcd_key")]
+    etcd_key: Option<PathBuf>,
     #[serde(alias = "log_format")]
     log_format: Option<LogFormat>,
     #[serde(alias = "exclude_gpus")]
@@ -152,8 +161,24 @@ impl Config {
     pub fn read(path: &Path) -> Result<Config, Invalid> {
         let text = read_text(path, "--config")?;
         let mut config: Config = toml::from_str(&text).map_err(|error| reworded(path, &text, &error))?;
-        let Config { socket, state_dir, runtime_dir, token_file, tls_cert, tls_key, tls_ca, .. } = &mut config;
-        for named in [socket, state_dir, runtime_dir, token_file, tls_cert, tls_key, tls_ca].into_iter().flatten() {
+        let Config {
+            socket,
+            state_dir,
+            runtime_dir,
+            token_file,
+            tls_cert,
+            tls_key,
+            tls_ca,
+            etcd_ca,
+            etcd_cert,
+            etcd_key,
+            ..
+        } = &mut config;
+        for named in
+            [socket, state_dir, runtime_dir, token_file, tls_cert, tls_key, tls_ca, etcd_ca, etcd_cert, etcd_key]
+                .into_iter()
+                .flatten()
+        {
             *named = path.parent().unwrap_or(Path::new("")).join(&named);
         }
         Ok(config)
@@ -189,6 +214,7 @@ impl Config {
         daemon: &mut DaemonArgs,
         host: &mut HostArgs,
         coordinating: &mut CoordinatingArgs,
+        etcd: &mut EtcdArgs,
     ) {
         fn or<T>(given: &mut Option<T>, written: Option<T>) {
             *given = given.take().or(written);
@@ -212,6 +238,11 @@ impl Config {
         or(&mut coordinating.tls_cert, self.tls_cert);
         or(&mut coordinating.tls_key, self.tls_key);
         or(&mut coordinating.tls_ca, self.tls_ca);
+        or_list(&mut etcd.etcd, self.etcd);
+        or(&mut etcd.etcd_prefix, self.etcd_prefix);
+        or(&mut etcd.etcd_ca, self.etcd_ca);
+        or(&mut etcd.etcd_cert, self.etcd_cert);
+        or(&mut etcd.etcd_key, self.etcd_key);
     }
 }
 

@@ -34,15 +34,52 @@ pub fn admin_socket(state_dir: &Path) -> io::Result<(PathBuf, File)> {
     File::open(state_dir).map(|dir| (format!("/proc/self/fd/{}/admin.sock", dir.as_raw_fd()).into(), dir))
 }
 
+/// Why a coordinator has not started, or has stopped.
+pub enum Stopped {
+    Store(StoreError),
+    Other(Failure),
+}
+
+impl From<Failure> for Stopped {
+    fn from(failure: Failure) -> Stopped {
+        Stopped::Other(failure)
+    }
+}
+
+impl From<Invalid> for Stopped {
+    fn from(invalid: Invalid) -> Stopped {
+        Stopped::Other(invalid.into())
+    }
+}
+
+impl From<Stopped> for Failure {
+    fn from(stopped: Stopped) -> Failure {
+        match stopped {
+            Stopped::Store(error) => store_failure(error),
+            Stopped::Other(failure) => failure,
+        }
+    }
+}
+
+/// Tries the port and the certificates, and takes the state folder's lock.
+pub async fn check(args: &CoordinatingArgs, state_dir: &Path) -> Result<File, Failure> {
+    site_certificates(args)?;
+    if let Some(address) = &args.listen {
+        Certificates::issue(&new_authority()?, names(args, &bind(address).await?))?;
+    }
+    gpulease_store::lock(state_dir).map_err(|problem| store_failure(StoreError::in_folder(state_dir, problem)))
+}
+
 /// `own_node` is the host that `serve` serves. The future ends when the coordinator has failed.
 pub async fn start(
+    (mut store, mut contents): (Store, Contents),
     args: &CoordinatingArgs,
     config: Option<PathBuf>,
     state_dir: &Path,
     own_node: Option<&NodeName>,
-) -> Result<(Coordinator, impl Future<Output = Failure> + use<>), Failure> {
+) -> Result<(Coordinator, impl Future<Output = Stopped> + use<>), Stopped> {
     let of_site = site_certificates(args)?;
-    let (mut store, mut contents) = Store::open(state_dir).map_err(store_failure)?;
+
     let port = match &args.listen {
         Some(address) => Some(bind(address).await?),
         None => None,
@@ -74,8 +111,8 @@ pub async fn start(
     let serving = serving.map(tokio::spawn);
     let failed = async {
         tokio::select! {
-            error = store_error => error.map_or_else(|_| Failure::failed("the coordinator has crashed"), store_failure),
-            Some(ended) = async { Some(serving?.await) } => Failure::failed(format!("the port has failed: {ended:?}")),
+            error = store_error => error.map_or_else(|_| Failure::failed("the coordinator has crashed").into(), Stopped::Store),
+            Some(ended) = async { Some(serving?.await) } => Failure::failed(format!("the port has failed: {ended:?}")).into(),
         }
     };
     Ok((coordinator, failed))
@@ -97,7 +134,7 @@ async fn follow_config(
             match &read {
                 Ok(policy) => {
                     coordinator.set_policy(policy.clone());
-                    tracing::info!("reloaded the policy");
+                    tracing::info!("reloaded the policy; other keys take a restart");
                 }
                 Err(invalid) => tracing::error!(
                     cause = invalid.cause,
@@ -168,10 +205,10 @@ fn names(args: &CoordinatingArgs, port: &TcpListener) -> Vec<String> {
     names
 }
 
-fn own_certificates(store: &mut Store, contents: &Contents, names: Vec<String>) -> Result<Certificates, Failure> {
+fn own_certificates(store: &mut Store, contents: &Contents, names: Vec<String>) -> Result<Certificates, Stopped> {
     let authority = contents.authority.clone().map_or_else(new_authority, Ok)?;
     if contents.authority.is_none() {
-        store.commit([Change::authority(&authority)]).map_err(store_failure)?;
+        store.commit([Change::authority(&authority)]).map_err(Stopped::Store)?;
         tracing::info!("made a CA; `gpulease token create` lets callers in");
     }
     Ok(Certificates::issue(&authority, names)?)
@@ -192,8 +229,7 @@ fn follow_rename(store: &mut Store, contents: &mut Contents, state_dir: &Path, n
         let changes: Vec<Change> = leases.chain(old.iter().map(|old| Change::node(old, None))).collect();
         (!changes.is_empty()).then(|| store.commit(changes)).transpose().map_err(store_failure)?;
     }
-    fs::write(note, format!("{node}\n"))
-        .map_err(|error| store_failure(StoreError { dir: state_dir.into(), problem: error.into() }))
+    fs::write(note, format!("{node}\n")).map_err(|error| store_failure(StoreError::in_folder(state_dir, error)))
 }
 
 /// Root and the coordinator's own user can read the CA's key in that folder, and so need no token.

@@ -5,11 +5,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use gpulease_agent::{Agent, Config, FATAL_XIDS, NoLibrary, Settings, socket};
-use gpulease_coordinator::Gate;
+use gpulease_coordinator::{Gate, limit_connections};
 use gpulease_core::NodeName;
 use gpulease_host::own_uid;
 use gpulease_host::records::Records;
 use gpulease_store::StoreError;
+use tokio::net::UnixStream;
 use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::Server;
 
@@ -53,8 +54,7 @@ impl Hosting {
 
     pub async fn start(&self, site: &Site, state_dir: &Path) -> Result<Agent, Failure> {
         let records = state_dir.join("agent");
-        fs::create_dir_all(&records)
-            .map_err(|error| store_failure(StoreError { dir: state_dir.into(), problem: error.into() }))?;
+        fs::create_dir_all(&records).map_err(|error| store_failure(StoreError::in_folder(state_dir, error)))?;
         // Only one live agent can have this socket on this host, so another with the same mark is that one restarted.
         let mut instance = DefaultHasher::new();
         (gpulease_host::boot_id(), format!("{:?}", site.address), fs::canonicalize(&records).ok()).hash(&mut instance);
@@ -86,8 +86,9 @@ impl Hosting {
         let mut server = Server::builder()
             .layer(InterceptorLayer::new(socket::identify(self.node.clone(), operators)))
             .layer(Gate::by_socket());
-        let serving =
-            server.add_routes(routes).serve_with_incoming(socket::incoming(listener.accept().map_err(cannot_start)?));
+        let user = |stream: &UnixStream| stream.peer_cred().map(|peer| peer.uid().to_string()).unwrap_or_default();
+        let incoming = limit_connections(socket::incoming(listener.accept().map_err(cannot_start)?), user);
+        let serving = server.add_routes(routes).serve_with_incoming(incoming);
         let cards =
             site.cards.as_ref().map_or("this host's cards".into(), |cards| format!("simulated cards ({cards})"));
         let socket = site.path().map_or("the shared socket".into(), |path| path.display().to_string());

@@ -2,6 +2,7 @@
 
 mod config;
 mod coordinating;
+mod failover;
 mod hosting;
 mod listener;
 
@@ -15,23 +16,34 @@ use gpulease_client::{Connection, DEFAULT_PORT};
 use gpulease_coordinator::{Coordinator, Gate};
 use gpulease_core::{Caller, Invalid, NodeName, Role, TokenInfo, WallTime};
 use gpulease_host::{background, own_uid};
+use gpulease_store::Store;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_stream::StreamExt;
 use tonic::transport::Server;
 use tracing::Level;
 
-use crate::cli::{AgentArgs, CoordinatingArgs, CoordinatorArgs, DaemonArgs, HostArgs, LogFormat, ServeArgs, SiteArgs};
+use crate::cli::{
+    AgentArgs, CoordinatingArgs, CoordinatorArgs, DaemonArgs, EtcdArgs, HostArgs, LogFormat, ServeArgs, SiteArgs,
+};
 use crate::connect::StartFailure;
 use crate::exit::{Exit, FAILED, Failure};
 use crate::output;
 use crate::site::{Site, Socket};
 use config::Config;
-pub use coordinating::admin_socket;
+pub use coordinating::{admin_socket, store_failure};
+pub use failover::etcd;
 use hosting::Hosting;
 use listener::Listener;
 
 const IDLE_EXIT: Duration = Duration::from_secs(600);
 const MAX_LOG_BYTES: u64 = 1 << 20;
+
+/// Fills in where the state lies, for a command that is no daemon.
+pub fn with_config(path: Option<&Path>, site: &mut SiteArgs, etcd: &mut EtcdArgs) -> Result<(), Invalid> {
+    let config = path.map(Config::read).transpose()?.unwrap_or_default();
+    config.fill(site, &mut DaemonArgs::default(), &mut HostArgs::default(), &mut CoordinatingArgs::default(), etcd);
+    Ok(())
+}
 
 /// Reads the config file, and starts the log.
 fn prepare(
@@ -39,9 +51,16 @@ fn prepare(
     daemon: &mut DaemonArgs,
     host: &mut HostArgs,
     coordinating: &mut CoordinatingArgs,
+    etcd: &mut EtcdArgs,
     level: Level,
 ) -> Result<(), Failure> {
-    daemon.config.as_deref().map(Config::read).transpose()?.unwrap_or_default().fill(site, daemon, host, coordinating);
+    daemon.config.as_deref().map(Config::read).transpose()?.unwrap_or_default().fill(
+        site,
+        daemon,
+        host,
+        coordinating,
+        etcd,
+    );
     let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_max_level(level)
@@ -77,19 +96,39 @@ fn trusted(name: &str, role: Role) -> Caller {
 }
 
 pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
-    prepare(&mut site, &mut args.daemon, &mut HostArgs::default(), &mut args.coordinating, Level::INFO)?;
+    prepare(
+        &mut site,
+        &mut args.daemon,
+        &mut HostArgs::default(),
+        &mut args.coordinating,
+        &mut args.etcd,
+        Level::INFO,
+    )?;
     let (state_dir, exit) = (Site::new(site)?.daemon_state_dir()?, asked_to_exit()?);
     args.coordinating.listen.get_or_insert(format!("0.0.0.0:{DEFAULT_PORT}"));
-    let (coordinator, failed) = coordinating::start(&args.coordinating, args.daemon.config, &state_dir, None).await?;
+    if let Some(etcd) = etcd(&args.etcd)? {
+        let elected = failover::run(etcd, args.coordinating, args.daemon.config, state_dir);
+        return tokio::select! { failure = elected => Err(failure), () = exit => Ok(Exit::OK) };
+    }
+    let opened = Store::open(&state_dir).map_err(store_failure)?;
+    let (coordinator, failed) =
+        coordinating::start(opened, &args.coordinating, args.daemon.config, &state_dir, None).await?;
     tokio::select! {
-        failure = failed => return Err(failure),
+        stopped = failed => return Err(stopped.into()),
         () = exit => coordinator.sync().await,
     }
     Ok(Exit::OK)
 }
 
 pub async fn agent(mut args: AgentArgs, mut site: SiteArgs) -> Result<Exit, Failure> {
-    prepare(&mut site, &mut args.daemon, &mut args.host, &mut CoordinatingArgs::default(), Level::INFO)?;
+    prepare(
+        &mut site,
+        &mut args.daemon,
+        &mut args.host,
+        &mut CoordinatingArgs::default(),
+        &mut EtcdArgs::default(),
+        Level::INFO,
+    )?;
     let node = args.host.node_name.clone().unwrap_or_else(gpulease_host::host_name);
     let site = Site::new(site)?;
     let cluster = site.cluster()?.ok_or_else(|| {
@@ -130,6 +169,7 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
         &mut args.daemon,
         &mut args.host,
         &mut args.coordinating,
+        &mut EtcdArgs::default(),
         if args.background { Level::WARN } else { Level::INFO },
     )?;
     let (site, node) = (&Site::new(site)?, args.host.node_name.clone().unwrap_or_else(gpulease_host::host_name));
@@ -140,8 +180,9 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
     };
     let hosting = Hosting::prepare(site, node.clone(), args.host)?;
     let (state_dir, exit) = (site.state_dir()?, asked_to_exit()?);
+    let opened = Store::open(&state_dir).map_err(store_failure)?;
     let (coordinator, failed) =
-        coordinating::start(&args.coordinating, args.daemon.config, &state_dir, Some(&node)).await?;
+        coordinating::start(opened, &args.coordinating, args.daemon.config, &state_dir, Some(&node)).await?;
     let listener = elected.map_or_else(|| Listener::bind(site), Ok).map_err(|error| error.explain(site))?;
     let agent = hosting.start(site, &state_dir).await?;
     let refused = join(&agent, &coordinator, &node).await?;
@@ -165,7 +206,7 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
     let idle_exit = args.idle_exit.or(args.background.then_some(IDLE_EXIT));
     tokio::select! {
         failure = serving => return Err(failure),
-        failure = failed => return Err(failure),
+        stopped = failed => return Err(stopped.into()),
         failure = refused => return Err(failure),
         () = agent.idle_for(idle_exit.unwrap_or_default()), if idle_exit.is_some() => tracing::info!("idle; exiting"),
         cause = superseded(site, &state_dir), if site.is_shared() => tracing::warn!("{cause}; exiting"),

@@ -98,7 +98,13 @@ async fn examine(site: &Site, report: &mut Report) -> Result<(), Failure> {
         report.add(Mark::Fail, "guard", Message::new(format!("jobs run under the watchdog alone: {why}")));
         return Ok(());
     }
-    match node.devices.iter().max_by_key(|card| card.available).filter(|card| card.available >= Mib(256)) {
+    match node
+        .devices
+        .iter()
+        .filter(|card| card.reserved_for.is_none())
+        .max_by_key(|card| card.available)
+        .filter(|card| card.available >= Mib(256))
+    {
         Some(card) => try_guard(site, &client, &host, card, report).await,
         None => {
             report.add(

@@ -227,3 +227,18 @@ fn a_reconnect_settles_a_resize_at_the_agents_figure() {
     c.run(gib(15));
     assert_eq!(resize(&mut c, id, 4), Ok(()));
 }
+
+#[test]
+fn a_user_with_too_many_waiters_is_refused_and_another_is_not() {
+    let mut c = Cluster::new(&[&[24]]);
+    let holder = c.run(gib(20));
+    (0..5000).for_each(|_| _ = c.submit(0, gib(20)));
+    let refused = c.submit(0, gib(1));
+    assert!(
+        matches!(&c.sent[..], [ToAgent::Refused(id, Refusal::Policy(past))] if *id == refused && past.cause.contains("5000"))
+    );
+    let other = c.submit_as(2, 0, gib(1));
+    c.vacate(holder);
+    let again = c.submit(0, gib(1));
+    assert_eq!([other, again].map(|id| c.state(id)), [Offered; 2]);
+}

@@ -1,0 +1,76 @@
+//! A coordinator on etcd: it stands by, leads when it is elected, and stands by again when it cannot commit.
+
+use std::path::{Path, PathBuf};
+
+use gpulease_core::Invalid;
+use gpulease_store::{Etcd, EtcdConfig, Problem, Store, StoreError};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use super::cannot_start;
+use super::coordinating::{self, Stopped, store_failure};
+use crate::cli::{CoordinatingArgs, EtcdArgs};
+use crate::exit::Failure;
+use crate::files::read_text;
+
+/// `None` without `--etcd`. Nothing is dialled yet.
+pub fn etcd(args: &EtcdArgs) -> Result<Option<Etcd>, Invalid> {
+    let read = |path: &Option<PathBuf>, flag| path.as_deref().map(|path| read_text(path, flag)).transpose();
+    let (ca, certificate, key) =
+        (read(&args.etcd_ca, "--etcd-ca")?, read(&args.etcd_cert, "--etcd-cert")?, read(&args.etcd_key, "--etcd-key")?);
+    if certificate.is_some() != key.is_some() {
+        return Err(Invalid::new("--etcd-cert and --etcd-key go together", "give both, or neither"));
+    }
+    if args.etcd.is_empty() {
+        let stray = Invalid::new("the --etcd-… flags need --etcd", "give it etcd's URLs, or leave them out");
+        return if ca.is_some() || key.is_some() || args.etcd_prefix.is_some() { Err(stray) } else { Ok(None) };
+    }
+    let prefix = args.etcd_prefix.clone().unwrap_or("/gpulease".into());
+    Etcd::new(&EtcdConfig { urls: args.etcd.clone(), prefix, ca, identity: certificate.zip(key) }).map(Some)
+}
+
+/// Returns only with a failure that another election would not mend.
+pub async fn run(etcd: Etcd, args: CoordinatingArgs, config: Option<PathBuf>, state_dir: PathBuf) -> Failure {
+    // A mistake must show now, and not when the leader has died. Nor may SIGHUP end a standby.
+    let checked = coordinating::check(&args, &state_dir).await;
+    let _held = match checked.and_then(|lock| Ok((lock, signal(SignalKind::hangup()).map_err(cannot_start)?))) {
+        Ok(held) => held,
+        Err(failure) => return failure,
+    };
+    let (failed, failure) = oneshot::channel();
+    std::thread::spawn(move || {
+        loop {
+            match term(&etcd, &args, &config, &state_dir) {
+                Ok(error) => tracing::warn!(cause = %error, "no longer leading; jobs run on"),
+                Err(failure) => return failed.send(failure).ok(),
+            }
+        }
+    });
+    failure.await.unwrap_or_else(|_| Failure::failed("the coordinator has crashed"))
+}
+
+/// Each term has a runtime of its own, whose end closes the port and every connection.
+fn term(
+    etcd: &Etcd,
+    args: &CoordinatingArgs,
+    config: &Option<PathBuf>,
+    state_dir: &Path,
+) -> Result<StoreError, Failure> {
+    let passes = |error: &StoreError| matches!(error.problem, Problem::Superseded | Problem::Unreachable(_));
+    let opened = match Store::campaign(etcd, &format!("{}/{}", gpulease_host::host_name(), std::process::id())) {
+        Err(error) if passes(&error) && etcd.has_answered() => return Ok(error),
+        opened => opened.map_err(store_failure)?,
+    };
+    tracing::info!("elected");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
+    let stopped = runtime.block_on(async {
+        match coordinating::start(opened, args, config.clone(), state_dir, None).await {
+            Ok((_coordinator, stopped)) => stopped.await,
+            Err(stopped) => stopped,
+        }
+    });
+    match stopped {
+        Stopped::Store(error) if passes(&error) => Ok(error),
+        stopped => Err(stopped.into()),
+    }
+}

@@ -1,0 +1,74 @@
+//! What can go wrong with a store, and what to do about it.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+#[derive(Debug, Clone)]
+pub enum Place {
+    Folder(PathBuf),
+    /// The prefix of its keys.
+    Etcd(String),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Place::Folder(dir) => write!(f, "the state folder {}", dir.display()),
+            Place::Etcd(prefix) => write!(f, "the state in etcd under {prefix}"),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{place} {problem}")]
+pub struct StoreError {
+    pub place: Place,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("is locked by another gpulease server")]
+    Locked,
+    #[error("is damaged: {0}")]
+    Damaged(String),
+    #[error("has format version {0}, from a newer gpulease")]
+    TooNew(u32),
+    #[error("cannot be used: {0}")]
+    Io(#[from] io::Error),
+    #[error("cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("has been taken over by another coordinator")]
+    Superseded,
+    #[error("is not empty")]
+    NotEmpty,
+}
+
+impl StoreError {
+    pub fn in_folder(dir: &Path, problem: impl Into<Problem>) -> StoreError {
+        StoreError { place: Place::Folder(dir.to_owned()), problem: problem.into() }
+    }
+
+    pub fn hint(&self) -> &'static str {
+        match (&self.problem, &self.place) {
+            (Problem::Locked | Problem::Superseded, Place::Etcd(_)) => "stop every coordinator first",
+            (Problem::Locked | Problem::Superseded, _) => {
+                "use the running server, or give this one its own --state-dir"
+            }
+            (Problem::Damaged(_), Place::Folder(_)) => {
+                "nothing in it was changed. Move it aside and start again: running jobs report their leases anew"
+            }
+            (Problem::Damaged(_), _) => "no record was changed. Restore a backup, or start under another --etcd-prefix",
+            (Problem::TooNew(_), Place::Folder(_)) => {
+                "nothing in it was changed. Upgrade gpulease, or use another --state-dir"
+            }
+            (Problem::TooNew(_), _) => "no record was changed. Upgrade gpulease",
+            (Problem::Io(_), _) => {
+                "check the folder's owner and the free space on its disk, or use another --state-dir"
+            }
+            (Problem::Unreachable(_), _) => "check --etcd and its certificates, and that most of etcd's members are up",
+            (Problem::NotEmpty, Place::Folder(_)) => "a restore overwrites nothing, so move that folder aside first",
+            (Problem::NotEmpty, _) => "a restore overwrites nothing, so give it another --etcd-prefix",
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! The store in etcd, and the election that goes with it. Under the prefix lie:
+//!
+//! | Key | What |
+//! |---|---|
+//! | `leader` | Who leads. Every transaction rewrites it, and succeeds only if that coordinator's last one did so last |
+//! | `records/KEY` | Each record |
+//! | `restoring` | Present while a restore is under way |
+//!
+//! So one comparison is the election, the fence and the count of commits, and no etcd lease can be revoked by mistake.
+
+mod client;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use gpulease_core::Invalid;
+use gpulease_core::text::{clean, quoted};
+use prost::Message;
+
+use crate::{Place, Problem, Records, StoreError};
+use client::Client;
+use wire::{Compaction, Compare, Found, KeyValue, Operation, Range, Transacted, Transaction};
+
+/// A leader with nothing to commit writes this often, and a standby takes over after this much silence.
+const HEARTBEAT: Duration = Duration::from_millis(200);
+const SILENCE: Duration = Duration::from_millis(1500);
+const POLL: Duration = Duration::from_millis(100);
+
+/// It outlasts an election in etcd itself.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// By default etcd takes 128 operations and 1.5 MiB in a transaction.
+const MAX_OPERATIONS: usize = 120;
+const MAX_BYTES: usize = 1 << 20;
+const PAGE: i64 = 500;
+
+/// Old revisions would fill etcd's quota, so those from before the last such period are dropped.
+const COMPACT_EVERY: (Duration, usize) = (Duration::from_secs(300), 64 << 20);
+
+pub struct EtcdConfig {
+    /// At least one.
+    pub urls: Vec<String>,
+    pub prefix: String,
+    /// As PEM: the CA of etcd's members, and a certificate with its key to show them.
+    pub ca: Option<String>,
+    pub identity: Option<(String, String)>,
+}
+
+#[derive(Clone)]
+pub struct Etcd {
+    client: Arc<Client>,
+    prefix: String,
+    /// Until it has answered once, its silence is taken for a mistake in the set-up.
+    answered: Arc<AtomicBool>,
+}
+
+/// One coordinator's time as the leader.
+pub(crate) struct Term {
+    etcd: Etcd,
+    name: String,
+    /// When the `leader` key was last written, by etcd's count and by this clock.
+    revision: i64,
+    confirmed: Instant,
+    /// The revision to compact up to next, when it was made, and how many bytes have been written since.
+    mark: (i64, Instant, usize),
+}
+
+impl Etcd {
+    pub fn new(config: &EtcdConfig) -> Result<Etcd, Invalid> {
+        let prefix = config.prefix.trim().trim_end_matches('/');
+        if prefix.is_empty() || prefix != clean(prefix, 200) {
+            let cause = format!("--etcd-prefix: {} is not a prefix", quoted(prefix));
+            return Err(Invalid::new(cause, "write a path of up to 200 bytes, such as /gpulease"));
+        }
+        Ok(Etcd { client: Arc::new(Client::new(config)?), prefix: format!("{prefix}/"), answered: Arc::default() })
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.answered.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        Place::Etcd(self.prefix.clone())
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// The records whose keys sort after `after`.
+    fn records(&self, after: Option<&String>) -> Range {
+        let key = after.map_or_else(|| self.key("records/"), |last| format!("{last}\0"));
+        Range { key, end: self.key("records0"), limit: 0 }
+    }
+
+    /// Only for a call that is safe to repeat. Says also whether the first attempt did it.
+    fn insist<T: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl Message + Clone + 'static,
+    ) -> Result<(T, bool), Problem> {
+        let (began, mut first) = (Instant::now(), true);
+        loop {
+            match self.client.call(method, request.clone()) {
+                Ok(answer) => {
+                    self.answered.store(true, Ordering::Relaxed);
+                    return Ok((answer, first));
+                }
+                Err(cause) if began.elapsed() >= PATIENCE => return Err(Problem::Unreachable(cause)),
+                Err(_) => sleep(POLL / 2),
+            }
+            first = false;
+        }
+    }
+
+    fn get(&self, range: Range) -> Result<(Found, bool), Problem> {
+        self.insist("/etcdserverpb.KV/Range", range)
+    }
+
+    fn has(&self, range: Range) -> Result<bool, Problem> {
+        Ok(!self.get(Range { limit: 1, ..range })?.0.pairs.is_empty())
+    }
+
+    /// One that is not `patient` gives up when it sees a leader at work.
+    pub(crate) fn campaign(&self, name: &str, patient: bool) -> Result<Term, Problem> {
+        let (mut seen, mut said) = (None::<(i64, Instant)>, String::new());
+        let mut say = |text: String| {
+            if patient && std::mem::replace(&mut said, text.clone()) != text {
+                tracing::info!("standing by; {text}");
+            }
+        };
+        loop {
+            let (leader, prompt) = match self.get(Range::key(self.key("leader"))) {
+                Ok((mut found, prompt)) => (found.pairs.pop().unwrap_or_default(), prompt),
+                Err(problem) if patient && self.has_answered() => {
+                    say(format!("etcd {problem}"));
+                    seen = None;
+                    continue;
+                }
+                Err(problem) => return Err(problem),
+            };
+            let KeyValue { mod_revision: revision, value, .. } = leader;
+            if !patient && seen.is_some_and(|(earlier, _)| earlier != revision) {
+                return Err(Problem::Locked);
+            }
+            // While etcd was failing, the leader could not have been heard from either.
+            let since = seen.filter(|(earlier, _)| *earlier == revision && prompt).map_or_else(Instant::now, |it| it.1);
+            seen = Some((revision, since));
+            if revision == 0 || since.elapsed() >= SILENCE {
+                let now = Instant::now();
+                let mut term =
+                    Term { etcd: self.clone(), name: name.into(), revision, confirmed: now, mark: (0, now, 0) };
+                match term.transact(Vec::new()) {
+                    Err(problem @ Problem::Unreachable(_)) if !patient => return Err(problem),
+                    Err(problem) => say(format!("the state {problem}")),
+                    Ok(()) => return Ok(term),
+                }
+            } else {
+                let leader = String::from_utf8_lossy(&value);
+                say(format!("the last to lead is {}", clean(leader.split(' ').next().unwrap_or_default(), 100)));
+            }
+            sleep(POLL);
+        }
+    }
+
+    /// Fills a prefix that holds no record, or what a restore that was cut short has left.
+    pub fn restore(&self, records: Records) -> Result<(), StoreError> {
+        let marker = self.key("restoring");
+        let restore = || {
+            let is_taken = || Ok::<_, Problem>(self.has(self.records(None))? && !self.has(Range::key(marker.clone()))?);
+            // It is checked first too, so as not to take the lead from a coordinator that is only slow.
+            let term = (!is_taken()?).then(|| self.campaign("restore", false)).transpose()?;
+            let (Some(mut term), false) = (term, is_taken()?) else { return Err(Problem::NotEmpty) };
+            let clear = Operation { delete: Some(self.records(None)), ..Operation::default() };
+            term.transact(vec![Operation::set(marker.clone(), Some(Vec::new())), clear])?;
+            term.commit(records.into_iter().map(|(key, sealed)| (key, Some(sealed))).collect())?;
+            term.transact(vec![Operation::set(marker.clone(), None)])
+        };
+        restore().map_err(|problem| StoreError { place: self.place(), problem })
+    }
+}
+
+impl Term {
+    /// A large commit goes in pieces. Each record is whole, and the ledger can start from any mix of old and new.
+    pub fn commit(&mut self, changes: BTreeMap<String, Option<Vec<u8>>>) -> Result<(), Problem> {
+        let (mut piece, mut bytes) = (Vec::new(), 0);
+        for (key, sealed) in changes {
+            let operation = Operation::set(self.etcd.key(&format!("records/{key}")), sealed);
+            if piece.len() == MAX_OPERATIONS || (bytes > 0 && bytes + operation.encoded_len() > MAX_BYTES) {
+                self.transact(std::mem::take(&mut piece))?;
+                bytes = 0;
+            }
+            bytes += operation.encoded_len();
+            piece.push(operation);
+        }
+        if piece.is_empty() && self.confirmed.elapsed() < HEARTBEAT { Ok(()) } else { self.transact(piece) }
+    }
+
+    fn transact(&mut self, mut then: Vec<Operation>) -> Result<(), Problem> {
+        let (key, began) = (self.etcd.key("leader"), Instant::now());
+        let stamp = format!("{} {:016x}", self.name, fastrand::u64(..)).into_bytes();
+        then.push(Operation::set(key.clone(), Some(stamp.clone())));
+        let transaction = Transaction {
+            when: vec![Compare::last_changed(key.clone(), self.revision)],
+            then,
+            otherwise: vec![Operation { get: Some(Range::key(key)), ..Operation::default() }],
+        };
+        self.mark.2 += transaction.encoded_len();
+        let (done, _): (Transacted, _) = self.etcd.insist("/etcdserverpb.KV/Txn", transaction)?;
+        // An attempt whose answer was lost may have succeeded, and then its stamp is there.
+        let mut found = done.outcomes.into_iter().flat_map(|outcome| outcome.found).flat_map(|found| found.pairs);
+        let revision = match done.succeeded {
+            true => done.header.map(|header| header.revision),
+            false => found.find(|leader| leader.value == stamp).map(|leader| leader.mod_revision),
+        };
+        (self.revision, self.confirmed) = (revision.ok_or(Problem::Superseded)?, began);
+        if self.mark.1.elapsed() >= COMPACT_EVERY.0 || self.mark.2 >= COMPACT_EVERY.1 {
+            let (client, (revision, ..)) =
+                (self.etcd.client.clone(), std::mem::replace(&mut self.mark, (self.revision, began, 0)));
+            let compact = move || client.call::<()>("/etcdserverpb.KV/Compact", Compaction { revision });
+            (revision > 0).then(|| std::thread::spawn(compact));
+        }
+        Ok(())
+    }
+
+    pub fn load(&mut self) -> Result<Records, Problem> {
+        if self.etcd.has(Range::key(self.etcd.key("restoring")))? {
+            return Err(Problem::Damaged("a restore into it has not finished".into()));
+        }
+        let (mut records, mut last, start) = (Records::new(), None, self.etcd.key("records/").len());
+        loop {
+            let (Found { pairs, more }, _) =
+                self.etcd.get(Range { limit: PAGE, ..self.etcd.records(last.as_ref()) })?;
+            last = pairs.last().map(|pair| pair.key.clone());
+            records
+                .extend(pairs.into_iter().map(|pair| (pair.key.get(start..).unwrap_or_default().into(), pair.value)));
+            self.commit(BTreeMap::new())?;
+            if !more {
+                return Ok(records);
+            }
+        }
+    }
+}

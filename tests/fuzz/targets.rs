@@ -1,0 +1,42 @@
+//! What must hold of each parser for any bytes. libFuzzer and a quick property test both run it.
+
+use std::fmt::Debug;
+
+use gpulease_core::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub fn all(bytes: &[u8]) {
+    let text = text::decode(bytes);
+    if let Some(size) = printable(text.parse::<Mib>()) {
+        assert!(Mib::ZERO < size && size <= Mib::MAX);
+        assert_eq!(size.exact().parse(), Ok(size));
+    }
+    printable(text.parse::<Memory>());
+    if let Some(span) = printable(parse_duration(&text)) {
+        assert!(parse_duration(&format_duration(span)).is_ok());
+    }
+    if let Some(token) = printable(text.parse::<Token>()) {
+        assert_eq!(token.reveal().parse::<Token>().map(|again| again.reveal()), Ok(token.reveal()));
+    }
+    record::<(u64, Lease)>(bytes);
+    record::<KnownNode>(bytes);
+    record::<Tenancy>(bytes);
+}
+
+fn printable<T>(parsed: Result<T, Invalid>) -> Option<T> {
+    let clean = |error: &Invalid| {
+        !error.hint.is_empty() && !format!("{}{}", error.cause, error.hint).contains(char::is_control)
+    };
+    parsed.inspect_err(|error| assert!(clean(error), "{error:?}")).ok()
+}
+
+/// The bytes are tried as a whole record and, since no mutation passes a checksum, as the body of a sound one.
+fn record<T: Serialize + DeserializeOwned + PartialEq + Debug>(bytes: &[u8]) {
+    let body = serde_json::from_slice::<serde_json::Value>(bytes).ok().map(|body| envelope::seal(1, &body));
+    for sealed in [Some(bytes), body.as_deref()].into_iter().flatten() {
+        if let Ok(record) = envelope::open::<T>(1, sealed) {
+            assert_eq!(envelope::open(1, &envelope::seal(1, &record)), Ok(record));
+        }
+    }
+}
