@@ -8,7 +8,7 @@ use crate::harness::{Cluster, Host, eventually};
 fn an_old_backup_stops_no_job_and_the_agents_bring_it_up_to_date() {
     let mut cluster = Cluster::new(&[&[24564]]);
     let (stale, viewer) = (cluster.head.reserve("--mem 20G"), cluster.token(gpulease_core::Role::Viewer));
-    cluster.head.run("backup saved").ok().said("1 live lease");
+    cluster.head.sh("echo old > saved; ln -s saved link; gpulease backup link").ok().said("1 live lease");
     assert_eq!(cluster.head.path("saved").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     cluster.head.sh(&format!("gpulease release {stale} && gpulease token revoke {}", viewer.id)).ok();
     let job = cluster.hosts[0].hold("--mem 20G", "");

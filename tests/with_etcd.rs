@@ -39,6 +39,8 @@ fn fail_over(cluster: &mut Cluster, fault: impl FnOnce(&mut Cluster)) {
 fn a_standby_takes_over_from_a_killed_leader_with_its_leases_tokens_and_ca() {
     let etcd = Etcd::new();
     let (mut cluster, standby) = with_standby(&etcd);
+    std::fs::write(cluster.head.path("config"), "mistake = 1").unwrap();
+    standby.says("the policy stays as it was");
     fail_over(&mut cluster, |cluster| cluster.coordinator.take().unwrap().kill());
     standby.says("elected");
 }
@@ -83,6 +85,8 @@ fn a_backup_moves_a_running_cluster_from_sled_to_etcd_and_back() {
         cluster.head.run("backup saved").ok();
         cluster.coordinator.take().unwrap().kill();
         std::fs::write(cluster.head.path("config"), settings).unwrap();
+        let mistaken = cluster.head.run("coordinator --config config --state-dir state --listen 127.0.0.1:0");
+        mistaken.exits(125).said(["etcd holds no cluster", "keeps its state in etcd"][at]);
         cluster.head.sh("rm -r state; gpulease restore saved --config config --state-dir state").ok();
         cluster.head.run("restore saved --config config --state-dir state").exits(125).said("is not empty");
         cluster.start_coordinator();

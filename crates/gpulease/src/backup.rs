@@ -8,8 +8,8 @@ use std::path::Path;
 use gpulease_core::text::count;
 use gpulease_core::wording::Message;
 use gpulease_core::{Invalid, LeaseState};
-use gpulease_store::Store;
 use gpulease_store::backup::{self, Backup};
+use gpulease_store::{Place, Store};
 
 use crate::cli::{BackupArgs, RestoreArgs, SiteArgs};
 use crate::daemon::{etcd, store_failure, with_config};
@@ -35,7 +35,8 @@ fn named(file: &Option<std::path::PathBuf>, is_terminal: bool) -> Result<Option<
 
 /// An older backup of that name stays whole until this one is.
 fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+    let path = &fs::canonicalize(path).unwrap_or(path.to_owned());
+    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
         return File::options().write(true).truncate(true).open(path)?.write_all(bytes);
     }
     let draft = path.with_extension(format!("{}.part", std::process::id()));
@@ -76,12 +77,15 @@ pub fn restore(mut args: RestoreArgs, mut site: SiteArgs) -> Result<Exit, Failur
     let backup = backup::read(&bytes).map_err(|problem| unusable(problem.to_string()))?;
 
     let (taken_at, any_token) = (timestamp(backup.taken_at).unwrap_or_default(), !backup.contents.tokens.is_empty());
-    let done = Message::new(format!("restored {}, as of {taken_at}", summary(&backup)));
-    match etcd(&args.etcd)? {
-        Some(etcd) => etcd.restore(backup.records),
-        None => Store::restore(&Site::new(site)?.daemon_state_dir()?, backup.records),
-    }
-    .map_err(store_failure)?;
+    let what = summary(&backup);
+    let restored = match etcd(&args.etcd)? {
+        Some(etcd) => etcd.restore(backup.records).map(|()| etcd.place()),
+        None => {
+            let dir = Site::new(site)?.daemon_state_dir()?;
+            Store::restore(&dir, backup.records).map(|()| Place::Folder(dir))
+        }
+    };
+    let done = Message::new(format!("restored {what}, as of {taken_at}, to {}", restored.map_err(store_failure)?));
     let hint = "a token revoked since then is good again: start the coordinator, and check `gpulease token list`";
     output::say(&if any_token { done.hint(hint) } else { done });
     Ok(Exit::OK)

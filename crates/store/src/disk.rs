@@ -6,7 +6,8 @@
 //! | `db/` | sled. Keys are `commits` and `KIND/NAME/PART`; each record is a [`gpulease_core::envelope`] |
 //! | `commits` | How many commits were acknowledged, kept apart so that a database that has lost some is noticed |
 //!
-//! The daemons add `admin.sock`, `node` (the name that `serve` last had) and `agent/` (the agent's records).
+//! The daemons add `admin.sock`, `node` (the name that `serve` last had), `agent/` (the agent's records) and
+//! `state-is-in-etcd`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;

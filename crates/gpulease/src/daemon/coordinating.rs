@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use gpulease_coordinator::{Certificates, Coordinator, Gate, new_authority};
 use gpulease_core::text::quoted;
@@ -13,13 +12,12 @@ use gpulease_core::{Invalid, NodeName, Policy, Role};
 use gpulease_host::own_uid;
 use gpulease_store::{Change, Contents, Store, StoreError};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
-use super::config::Config;
 use super::{cannot_start, trusted};
 use crate::cli::CoordinatingArgs;
 use crate::exit::Failure;
@@ -74,7 +72,7 @@ pub async fn check(args: &CoordinatingArgs, state_dir: &Path) -> Result<File, Fa
 pub async fn start(
     (mut store, mut contents): (Store, Contents),
     args: &CoordinatingArgs,
-    config: Option<PathBuf>,
+    mut policies: watch::Receiver<Policy>,
     state_dir: &Path,
     own_node: Option<&NodeName>,
 ) -> Result<(Coordinator, impl Future<Output = Stopped> + use<>), Stopped> {
@@ -89,19 +87,16 @@ pub async fn start(
         (Some(port), None) => Some(own_certificates(&mut store, &contents, names(args, port))?),
         (port, of_site) => of_site.filter(|_| port.is_some()),
     };
-    let policy = config.as_deref().map(Config::read).transpose()?.unwrap_or_default().policy(args.reserve_after);
+    let policy = policies.borrow_and_update().clone();
     let (coordinator, store_error) =
-        Coordinator::start(store, contents, policy.clone(), certificates.clone(), gpulease_host::now);
+        Coordinator::start(store, contents, policy, certificates.clone(), gpulease_host::now);
     serve_admins(&coordinator, state_dir).map_err(cannot_start)?;
-    if let Some(path) = config {
-        tokio::spawn(follow_config(
-            coordinator.clone(),
-            path,
-            args.reserve_after,
-            policy,
-            signal(SignalKind::hangup()).map_err(cannot_start)?,
-        ));
-    }
+    let follower = coordinator.clone();
+    tokio::spawn(async move {
+        while policies.changed().await.is_ok() {
+            follower.set_policy(policies.borrow_and_update().clone());
+        }
+    });
     let mut serving = None;
     if let Some((port, certificates)) = port.zip(certificates) {
         let address = port.local_addr().map_err(cannot_start)?;
@@ -116,35 +111,6 @@ pub async fn start(
         }
     };
     Ok((coordinator, failed))
-}
-
-/// Takes up changes to the policy at SIGHUP, or once the file has read the same twice, as one that is half written does not.
-async fn follow_config(
-    coordinator: Coordinator,
-    path: PathBuf,
-    reserve_after: Option<Duration>,
-    policy: Policy,
-    mut hang_up: Signal,
-) {
-    let (mut in_force, mut last) = (Ok(policy.clone()), Ok(policy));
-    loop {
-        let asked = tokio::time::timeout(Duration::from_secs(1), hang_up.recv()).await.is_ok();
-        let read = Config::read(&path).map(|config| config.policy(reserve_after));
-        if asked || (std::mem::replace(&mut last, read.clone()) == read && read != in_force) {
-            match &read {
-                Ok(policy) => {
-                    coordinator.set_policy(policy.clone());
-                    tracing::info!("reloaded the policy; other keys take a restart");
-                }
-                Err(invalid) => tracing::error!(
-                    cause = invalid.cause,
-                    hint = invalid.hint,
-                    "the config is bad; the policy stays as it was"
-                ),
-            }
-            in_force = read;
-        }
-    }
 }
 
 /// `PORT` and `:PORT` mean every IPv4 address.

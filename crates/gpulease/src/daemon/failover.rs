@@ -2,16 +2,28 @@
 
 use std::path::{Path, PathBuf};
 
-use gpulease_core::Invalid;
+use gpulease_core::{Invalid, Policy};
 use gpulease_store::{Etcd, EtcdConfig, Problem, Store, StoreError};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::cannot_start;
 use super::coordinating::{self, Stopped, store_failure};
 use crate::cli::{CoordinatingArgs, EtcdArgs};
 use crate::exit::Failure;
 use crate::files::read_text;
+
+/// An empty file in a state folder whose coordinator has led on etcd.
+const MARK: &str = "state-is-in-etcd";
+
+/// A forgotten `--etcd` must not start a second cluster.
+pub fn check_not_etcds(state_dir: &Path) -> Result<(), Failure> {
+    if !state_dir.join(MARK).exists() {
+        return Ok(());
+    }
+    let cause = format!("the coordinator of the state folder {} keeps its state in etcd", state_dir.display());
+    Err(Failure::failed(cause).hint("give --etcd again or, to leave etcd, restore a backup into a new folder"))
+}
 
 /// `None` without `--etcd`. Nothing is dialled yet.
 pub fn etcd(args: &EtcdArgs) -> Result<Option<Etcd>, Invalid> {
@@ -30,7 +42,7 @@ pub fn etcd(args: &EtcdArgs) -> Result<Option<Etcd>, Invalid> {
 }
 
 /// Returns only with a failure that another election would not mend.
-pub async fn run(etcd: Etcd, args: CoordinatingArgs, config: Option<PathBuf>, state_dir: PathBuf) -> Failure {
+pub async fn run(etcd: Etcd, args: CoordinatingArgs, policies: watch::Receiver<Policy>, state_dir: PathBuf) -> Failure {
     // A mistake must show now, and not when the leader has died. Nor may SIGHUP end a standby.
     let checked = coordinating::check(&args, &state_dir).await;
     let _held = match checked.and_then(|lock| Ok((lock, signal(SignalKind::hangup()).map_err(cannot_start)?))) {
@@ -40,7 +52,7 @@ pub async fn run(etcd: Etcd, args: CoordinatingArgs, config: Option<PathBuf>, st
     let (failed, failure) = oneshot::channel();
     std::thread::spawn(move || {
         loop {
-            match term(&etcd, &args, &config, &state_dir) {
+            match term(&etcd, &args, &policies, &state_dir) {
                 Ok(error) => tracing::warn!(cause = %error, "no longer leading; jobs run on"),
                 Err(failure) => return failed.send(failure).ok(),
             }
@@ -53,7 +65,7 @@ pub async fn run(etcd: Etcd, args: CoordinatingArgs, config: Option<PathBuf>, st
 fn term(
     etcd: &Etcd,
     args: &CoordinatingArgs,
-    config: &Option<PathBuf>,
+    policies: &watch::Receiver<Policy>,
     state_dir: &Path,
 ) -> Result<StoreError, Failure> {
     let passes = |error: &StoreError| matches!(error.problem, Problem::Superseded | Problem::Unreachable(_));
@@ -61,10 +73,17 @@ fn term(
         Err(error) if passes(&error) && etcd.has_answered() => return Ok(error),
         opened => opened.map_err(store_failure)?,
     };
+    if opened.1.authority.is_none() && opened.1.nodes.is_empty() && state_dir.join("db").exists() {
+        let cause = format!("etcd holds no cluster, and the state folder {} does", state_dir.display());
+        return Err(
+            Failure::failed(cause).hint("move it with `gpulease backup` and `restore`, or use a new --state-dir")
+        );
+    }
+    std::fs::write(state_dir.join(MARK), "").ok();
     tracing::info!("elected");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
     let stopped = runtime.block_on(async {
-        match coordinating::start(opened, args, config.clone(), state_dir, None).await {
+        match coordinating::start(opened, args, policies.clone(), state_dir, None).await {
             Ok((_coordinator, stopped)) => stopped.await,
             Err(stopped) => stopped,
         }

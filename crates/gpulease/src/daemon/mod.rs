@@ -5,6 +5,7 @@ mod coordinating;
 mod failover;
 mod hosting;
 mod listener;
+mod reloading;
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -106,13 +107,14 @@ pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Resul
     )?;
     let (state_dir, exit) = (Site::new(site)?.daemon_state_dir()?, asked_to_exit()?);
     args.coordinating.listen.get_or_insert(format!("0.0.0.0:{DEFAULT_PORT}"));
+    let policies = reloading::follow(args.daemon.config, args.coordinating.reserve_after)?;
     if let Some(etcd) = etcd(&args.etcd)? {
-        let elected = failover::run(etcd, args.coordinating, args.daemon.config, state_dir);
+        let elected = failover::run(etcd, args.coordinating, policies, state_dir);
         return tokio::select! { failure = elected => Err(failure), () = exit => Ok(Exit::OK) };
     }
+    failover::check_not_etcds(&state_dir)?;
     let opened = Store::open(&state_dir).map_err(store_failure)?;
-    let (coordinator, failed) =
-        coordinating::start(opened, &args.coordinating, args.daemon.config, &state_dir, None).await?;
+    let (coordinator, failed) = coordinating::start(opened, &args.coordinating, policies, &state_dir, None).await?;
     tokio::select! {
         stopped = failed => return Err(stopped.into()),
         () = exit => coordinator.sync().await,
@@ -181,8 +183,9 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
     let hosting = Hosting::prepare(site, node.clone(), args.host)?;
     let (state_dir, exit) = (site.state_dir()?, asked_to_exit()?);
     let opened = Store::open(&state_dir).map_err(store_failure)?;
+    let policies = reloading::follow(args.daemon.config, args.coordinating.reserve_after)?;
     let (coordinator, failed) =
-        coordinating::start(opened, &args.coordinating, args.daemon.config, &state_dir, Some(&node)).await?;
+        coordinating::start(opened, &args.coordinating, policies, &state_dir, Some(&node)).await?;
     let listener = elected.map_or_else(|| Listener::bind(site), Ok).map_err(|error| error.explain(site))?;
     let agent = hosting.start(site, &state_dir).await?;
     let refused = join(&agent, &coordinator, &node).await?;

@@ -67,6 +67,8 @@ pub(crate) struct Term {
     confirmed: Instant,
     /// The revision to compact up to next, when it was made, and how many bytes have been written since.
     mark: (i64, Instant, usize),
+    /// Why a load has failed. The term is then over, with no second wait for etcd.
+    failure: Option<String>,
 }
 
 impl Etcd {
@@ -83,7 +85,7 @@ impl Etcd {
         self.answered.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn place(&self) -> Place {
+    pub fn place(&self) -> Place {
         Place::Etcd(self.prefix.clone())
     }
 
@@ -152,8 +154,14 @@ impl Etcd {
             seen = Some((revision, since));
             if revision == 0 || since.elapsed() >= SILENCE {
                 let now = Instant::now();
-                let mut term =
-                    Term { etcd: self.clone(), name: name.into(), revision, confirmed: now, mark: (0, now, 0) };
+                let mut term = Term {
+                    etcd: self.clone(),
+                    name: name.into(),
+                    revision,
+                    confirmed: now,
+                    mark: (0, now, 0),
+                    failure: None,
+                };
                 match term.transact(Vec::new()) {
                     Err(problem @ Problem::Unreachable(_)) if !patient => return Err(problem),
                     Err(problem) => say(format!("the state {problem}")),
@@ -187,6 +195,7 @@ impl Etcd {
 impl Term {
     /// A large commit goes in pieces. Each record is whole, and the ledger can start from any mix of old and new.
     pub fn commit(&mut self, changes: BTreeMap<String, Option<Vec<u8>>>) -> Result<(), Problem> {
+        self.failure.clone().map_or(Ok(()), |cause| Err(Problem::Unreachable(cause)))?;
         let (mut piece, mut bytes) = (Vec::new(), 0);
         for (key, sealed) in changes {
             let operation = Operation::set(self.etcd.key(&format!("records/{key}")), sealed);
@@ -228,6 +237,14 @@ impl Term {
     }
 
     pub fn load(&mut self) -> Result<Records, Problem> {
+        let loaded = self.read_all();
+        if let Err(Problem::Unreachable(cause)) = &loaded {
+            self.failure = Some(cause.clone());
+        }
+        loaded
+    }
+
+    fn read_all(&mut self) -> Result<Records, Problem> {
         if self.etcd.has(Range::key(self.etcd.key("restoring")))? {
             return Err(Problem::Damaged("a restore into it has not finished".into()));
         }
