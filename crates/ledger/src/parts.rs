@@ -33,7 +33,13 @@ impl Ledger {
             _ if theirs.seats.is_empty() => return,
             Some(ours) if ours.offer == theirs.offer && has_part(&ours) => ours,
             // The answer to an offer that has been withdrawn. If this node has had another since, it has been told.
-            Some(ours) if theirs.state <= LeaseState::Granted && theirs.offer < ours.offer && has_part(&ours) => return,
+            Some(ours) if theirs.state <= LeaseState::Granted && theirs.offer < ours.offer && has_part(&ours) => {
+                // A restored database may never have told it, and nothing else would end its part.
+                if ours.state == LeaseState::Ending {
+                    self.send_part(&ours, node, out);
+                }
+                return;
+            }
             Some(ours)
                 if theirs.state <= LeaseState::Granted
                     && theirs.offer < ours.offer + u32::from(ours.seats.is_empty()) =>

@@ -33,8 +33,9 @@ fn breaking_any_one_rule_is_caught() {
     assert_eq!(rules.into_iter().filter(|rule| !caught(*rule)).collect::<Vec<_>>(), []);
 }
 
-/// A late answer to a repeated offer gave a lease a second node; an old backup's grant let a job onto a full card.
+/// A late answer to a repeated offer gave a lease a second node; an old backup's grant let a job onto a full card; a
+/// restored lease that was ending never reached an agent that held an earlier offer of it.
 #[test]
 fn seeds_that_have_found_a_bug_run_clean() {
-    assert_eq!([1024, 15883].map(|seed| run(seed, None, false).err()), [None, None]);
+    assert_eq!([1024, 15883, 985966].map(|seed| run(seed, None, false).err()), [None, None, None]);
 }
