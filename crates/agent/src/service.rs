@@ -185,7 +185,7 @@ impl Agent {
                 return Err(Status::invalid_argument("`running` must have one device for each GPU"));
             }
             // A command that has just exited is nobody's child, and its id is then harmless.
-            running.command = match process::child_of(pid, running.command) {
+            running.command = match process::self_or_child_of(pid, running.command) {
                 Some(command) => command,
                 None if process::is_alive(running.command) => return Err(not_a_child()),
                 None => ProcessId { pid, start: 0 },
@@ -232,7 +232,7 @@ impl Agent {
                 (FromWrapper::Attach(child), _) => {
                     // A wrapper that was suspended answers a grant that has been withdrawn, and may have dropped that child since.
                     if self.ask(move |shell, _| shell.core.on_wake(id)).await != Some(true) {
-                        let child = process::child_of(pid, child).ok_or_else(not_a_child)?;
+                        let child = process::self_or_child_of(pid, child).ok_or_else(not_a_child)?;
                         self.submit(move |shell, now| shell.core.on_attach(id, child, now));
                     }
                 }

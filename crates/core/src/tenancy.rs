@@ -71,6 +71,11 @@ impl Tenancy {
         self.wrapper.into_iter().chain(self.job())
     }
 
+    /// The wrapper is itself the job, as a program is that takes a lease through a library.
+    pub fn is_own_job(&self) -> bool {
+        self.wrapper.is_some() && self.wrapper == self.command
+    }
+
     /// The uid whose processes a stop may signal. Zero is anyone's.
     pub fn signals_as(&self) -> u32 {
         if self.by_root { 0 } else { self.lease.ticket.owner.uid }

@@ -75,6 +75,7 @@ async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exi
         Command::Adopt(args) => adjust::adopt(args, site).await,
         Command::Why(args) => why::run(&args, site).await,
         Command::Doctor(args) => doctor::run(&args, site).await,
+        Command::Socket(args) => admin::socket(&args, site).await,
         Command::Probe => doctor::probe::run(),
         Command::Node(command) => admin::node(command, site).await,
         Command::Token(command) => admin::token(command, site).await,

@@ -108,6 +108,12 @@ impl Site {
         self.address.as_pathname()
     }
 
+    /// As gRPC's libraries name the socket.
+    pub fn grpc_target(&self) -> String {
+        let name = || String::from_utf8_lossy(self.address.as_abstract_name().unwrap_or_default());
+        self.path().map_or_else(|| format!("unix-abstract:{}", name()), |path| format!("unix://{}", path.display()))
+    }
+
     /// The cards that this site's server simulates. They are the same for every user, and after a restart.
     pub fn simulation(&self) -> Option<Simulation> {
         Some(Simulation {

@@ -107,7 +107,11 @@ impl Roster {
         for (id, member) in visible.chain(hidden) {
             found.entry(id).and_modify(|members| members.push(member));
         }
-        found.values_mut().for_each(|members| members.sort_by_key(|member| (member.process.start, member.process.pid)));
+        // Parents first, for the reason given at `descendants`.
+        let depth = |pid| table.get(&pid).map(|info| lineage(info, |pid| table.get(&pid).cloned()).count());
+        for members in found.values_mut() {
+            members.sort_by_cached_key(|Member { process, .. }| (process.start, depth(process.pid), process.pid));
+        }
         found
     }
 }
@@ -134,11 +138,33 @@ fn lineage(process: &Info, inspect: impl Fn(u32) -> Option<Info>) -> impl Iterat
     ancestors.take(MAX_DEPTH).take_while(|info| info.name != SERVER_NAME)
 }
 
-/// Everything below a process, newest first.
+/// Everything below a process, parents before their children.
+///
+/// A signal must go round in that order. A launcher that saw its workers die before its own TERM came would exit, or
+/// start them again, and never save its work.
 pub fn descendants(root: u32) -> Vec<Info> {
     let table = table();
-    let below = |info: &&Info| lineage(info, |pid| table.get(&pid).cloned()).any(|ancestor| ancestor.parent == root);
-    let mut found: Vec<Info> = table.values().filter(below).cloned().collect();
-    found.sort_by_key(|info| std::cmp::Reverse((info.id.start, info.id.pid)));
-    found
+    let depth = |info: &Info| lineage(info, |pid| table.get(&pid).cloned()).position(|it| it.parent == root);
+    let mut found: Vec<(usize, &Info)> = table.values().filter_map(|info| Some((depth(info)?, info))).collect();
+    found.sort_by_key(|(depth, info)| (*depth, info.id.start, info.id.pid));
+    found.into_iter().map(|(_, info)| info.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn parents_come_before_their_children() {
+        let script = "exec 3<&0; ( (echo; read _ <&3) & wait) & wait";
+        let mut top =
+            Command::new("sh").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        top.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let found = descendants(top.id());
+        top.wait().unwrap();
+        assert_eq!(found.iter().map(|info| info.parent).collect::<Vec<_>>(), [top.id(), found[0].id.pid]);
+    }
 }

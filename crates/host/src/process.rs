@@ -110,13 +110,15 @@ pub fn tell_on_terminal(process: ProcessId, uid: u32, text: &str) -> Option<()> 
     .map(drop)
 }
 
-/// Finds the child of `parent` that a process in another PID namespace knows as `child`.
-pub fn child_of(parent: u32, child: ProcessId) -> Option<ProcessId> {
+/// Finds `parent` itself, or the child of it, that a process in another PID namespace knows as `child`.
+pub fn self_or_child_of(parent: u32, child: ProcessId) -> Option<ProcessId> {
     if find(child).is_some_and(|info| info.parent == parent) || (is_hidden(parent) && is_hidden(child.pid)) {
         return Some(child);
     }
     let inner_pid = |info: &Info| open(info.id.pid)?.status().ok()?.nspid?.last().map(|pid| *pid as u32);
-    all().iter().find(|info| info.parent == parent && inner_pid(info) == Some(child.pid)).map(|info| info.id)
+    let is_meant = |info: &Info| inner_pid(info) == Some(child.pid);
+    let found = inspect(parent).filter(is_meant);
+    found.or_else(|| all().into_iter().find(|info| info.parent == parent && is_meant(info))).map(|info| info.id)
 }
 
 fn raw(pid: u32) -> Option<Pid> {

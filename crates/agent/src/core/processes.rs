@@ -156,7 +156,7 @@ impl<J: Journal> Core<J> {
         let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.is_held() && stay.next_census.is_none()) else {
             return;
         };
-        members.retain(|member| Some(member.process) != stay.tenancy.wrapper);
+        members.retain(|member| Some(member.process) != stay.tenancy.wrapper || stay.tenancy.is_own_job());
         // A carrier that holds GPU memory is among the lease's known processes, and so is no mere carrier here.
         let job: Vec<ProcessId> =
             members.iter().filter(|member| !member.carrier).map(|member| member.process).collect();

@@ -139,7 +139,9 @@ impl<J: Journal> Core<J> {
         let (reason, lease) = (finish.reason, &mut stay.tenancy.lease);
         lease.raise_peaks(finish.peaks);
         (lease.exit, lease.oom) = (finish.exit, lease.oom.take().or(finish.oom));
+        // A process that lives on after its lease is an outsider like any other.
         if !stay.is_held()
+            || stay.tenancy.is_own_job()
             || (leftovers.is_none()
                 && !stay.shared
                 && stay.tenancy.others.is_empty()

@@ -240,7 +240,7 @@ impl Wrapper<'_> {
 
     fn left_behind(&self, link: &Link<'_>, leftovers: &[Info]) -> Message {
         let mut names: Vec<String> =
-            leftovers.iter().rev().take(3).map(|info| format!("{} (PID {})", info.name, info.id.pid)).collect();
+            leftovers.iter().take(3).map(|info| format!("{} (PID {})", info.name, info.id.pid)).collect();
         names.extend((leftovers.len() > 3).then(|| "…".to_owned()));
         let (count, id, linger) =
             (text::count(leftovers.len(), "process"), link.id(), format_duration(self.request.linger));

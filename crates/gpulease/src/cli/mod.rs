@@ -53,6 +53,8 @@ pub enum Command {
     Adopt(AdoptArgs),
     /// Check this host's driver, guard and connection
     Doctor(DataArgs),
+    /// Print the gRPC target of this host's server, starting one if need be
+    Socket(DataArgs),
     /// The job that `doctor` runs.
     #[command(hide = true)]
     Probe,
