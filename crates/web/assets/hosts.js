@@ -62,7 +62,7 @@ function cardPanel(node, card, history, span) {
     h("div", h("b.value", size(memory.available)), h("span.note", ` available of ${size(memory.capacity)}`)),
     memoryBar(memory),
     chart(history, card, span),
-    h("div.figures", figure("used", "used", memory.used), figure("unused", "unused", memory.unused)),
+    h("div.figures", figure("used", "used", memory.used), figure("unused", "leased, unused", memory.unused)),
     (memory.outside > 0 || Boolean(card.outsiders)) &&
       h("div.figures", figure("outside", card.outsiders ? `outside: ${card.outsiders}` : "outside", memory.outside)),
     card.reason ? h(`p.reason.${ready ? "warn" : tone(card.state)}`, card.reason) : null);

@@ -12,7 +12,7 @@ function stat(id, label, value, note, troubled = false) {
 function exceptions(states, good) {
   const counts = new Map();
   for (const state of states) if (state !== good) counts.set(state, (counts.get(state) ?? 0) + 1);
-  return [...counts].map(([state, number]) => `${whole(number)} ${state}`).join(", ");
+  return [...counts].map(([state, number]) => `${whole(number)}\u00a0${state}`).join(", ");
 }
 
 function census(id, label, states, good) {

@@ -17,7 +17,7 @@ function table(rows, key, columns) {
 }
 
 const owner = (row) => [row.user, row.project ? h("span.note", ` ${row.project}`) : null];
-const job = (row, ...tags) => [h("b", row.name || "unnamed"), tags.map((each) => each && [" ", each])];
+const job = (row, ...tags) => [h("b", { title: row.name }, row.name || "unnamed"), tags.map((each) => each && [" ", each])];
 const id = (row) => h("code", row.id);
 
 function meter(picture, used, all) {
