@@ -1,0 +1,142 @@
+"""The exceptions, and how a failed call becomes one."""
+
+from __future__ import annotations
+
+import grpc
+from google.protobuf.any_pb2 import Any
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[import-not-found]
+
+from ._voice import printable
+from .v1 import error_pb2
+
+
+class Error(Exception):
+    """What went wrong (`cause`), and what a person might do next (`hint`, which may be empty)."""
+
+    def __init__(self, cause: str, hint: str = "") -> None:
+        super().__init__(cause, hint)
+        self.cause = cause
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return printable(f"{self.cause}\n  hint: {self.hint}" if self.hint else self.cause)
+
+
+class Invalid(Error, ValueError):
+    """An argument is malformed, or past its limit."""
+
+
+class NeverFits(Error):
+    """No amount of waiting would start the request."""
+
+
+class NotGranted(Error):
+    """The request was not granted within `wait`, or was released while it waited."""
+
+
+class CudaStarted(Error):
+    """CUDA has started in this process, so its cards can no longer be chosen."""
+
+
+class Unreachable(Error):
+    """The server, or an agent behind it, does not answer. The call may or may not have taken effect."""
+
+
+class Unauthenticated(Error):
+    """The token is unknown or revoked, or the server is not the one that it names."""
+
+
+class NotAllowed(Error):
+    """The lease or process is someone else's, or the token's role does not allow the call."""
+
+
+class NotFound(Error):
+    """There is no such lease, node or process."""
+
+
+class WrongState(Error):
+    """The call makes no sense as things are, as for a lease that has ended."""
+
+
+class Conflict(Error):
+    """The key was used for another request, or the process has a lease already."""
+
+
+class NoRoom(Error):
+    """The card has no room for a resize now."""
+
+
+class InUse(Error):
+    """The job uses more than the budget asked for."""
+
+
+class Busy(Error):
+    """Another change to the lease is under way."""
+
+
+class Limit(Error):
+    """One of the server's stated limits is reached."""
+
+
+class TooNew(Error):
+    """This package is newer than the server."""
+
+
+_BY_REASON: dict[int, type[Error]] = {
+    error_pb2.ERROR_REASON_INVALID: Invalid,
+    error_pb2.ERROR_REASON_NOT_FOUND: NotFound,
+    error_pb2.ERROR_REASON_NOT_OWNER: NotAllowed,
+    error_pb2.ERROR_REASON_WRONG_STATE: WrongState,
+    error_pb2.ERROR_REASON_NO_ROOM: NoRoom,
+    error_pb2.ERROR_REASON_IN_USE: InUse,
+    error_pb2.ERROR_REASON_BUSY: Busy,
+    error_pb2.ERROR_REASON_UNREACHABLE: Unreachable,
+    error_pb2.ERROR_REASON_CONFLICT: Conflict,
+    error_pb2.ERROR_REASON_UNAUTHENTICATED: Unauthenticated,
+    error_pb2.ERROR_REASON_WRONG_ROLE: NotAllowed,
+    error_pb2.ERROR_REASON_NEVER_FITS: NeverFits,
+    error_pb2.ERROR_REASON_LIMIT: Limit,
+    error_pb2.ERROR_REASON_TOO_NEW: TooNew,
+}
+
+_BY_CODE: dict[grpc.StatusCode, type[Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: Invalid,
+    grpc.StatusCode.PERMISSION_DENIED: NotAllowed,
+    grpc.StatusCode.ALREADY_EXISTS: Conflict,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Limit,
+}
+
+_BROKEN = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+
+# The number of `details` in google.rpc.Status. Reading it by number saves a dependency.
+_DETAILS_FIELD = 3
+
+
+def from_detail(detail: error_pb2.ErrorDetail) -> Error:
+    return _BY_REASON.get(detail.reason, Error)(detail.cause, detail.hint)
+
+
+def is_broken(failure: grpc.RpcError) -> bool:
+    """Whether a new connection might do better."""
+    return failure.code() in _BROKEN
+
+
+def from_call(failure: grpc.RpcError) -> Error:
+    trailers = failure.trailing_metadata() or ()
+    status = b"".join(trailer.value for trailer in trailers if trailer.key == "grpc-status-details-bin")
+    detail = error_pb2.ErrorDetail()
+    for field in UnknownFieldSet(Empty.FromString(status)):
+        if field.field_number == _DETAILS_FIELD and Any.FromString(field.data).Unpack(detail):
+            return from_detail(detail)
+    if is_broken(failure):
+        return Unreachable(f"the server is not answering: {failure.details()}")
+    if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return TooNew("the server does not know this call", "restart it with a newer gpulease; that stops no job")
+    return _BY_CODE.get(failure.code(), Error)(failure.details() or failure.code().name)
