@@ -20,6 +20,8 @@ const TABLE: &[(&str, &str)] = &[
     ("LeaseService/Get", "svmu"),
     ("LeaseService/List", "svmu"),
     ("LeaseService/Watch", "svmu"),
+    ("LeaseService/History", "svmu"),
+    ("LeaseService/Report", "svmu"),
     ("LeaseService/Explain", "svmu"),
     ("ClusterService/ListNodes", "svmu"),
     ("ClusterService/GetCa", "svmu"),

@@ -247,6 +247,7 @@ impl Agent {
                     self.submit(move |shell, now| shell.core.on_finish(id, *finish, unseen, now));
                 }
                 (FromWrapper::Unguarded(why), _) => self.submit(move |shell, _| shell.core.on_unguarded(id, why)),
+                (FromWrapper::Refusals(count), _) => self.submit(move |shell, _| shell.core.on_refusals(id, count)),
                 (FromWrapper::Count(count), _) => {
                     self.submit(move |shell, now| shell.core.on_count(id, guest, count, now))
                 }

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use gpulease_core::{Denial, Lease, LeaseId, Memory, NodeName, Outlook, Request, Terms, Wait, WallTime};
+use gpulease_core::{Denial, Lease, LeaseId, Memory, NodeName, Outlook, Request, Terms, UseReport, Wait, WallTime};
 use gpulease_proto::v1::explain_request::Subject;
 use gpulease_proto::v1::lease_service_client::LeaseServiceClient as Service;
 use gpulease_proto::v1::watch_response::Kind;
-use gpulease_proto::{from_timestamp, list, required, to_duration, try_list, v1};
+use gpulease_proto::{from_timestamp, list, required, to_duration, to_timestamp, try_list, v1};
 
 use crate::{CALL_TIMEOUT, Client, Error, answer};
+
+const MAX_REPORT_BYTES: usize = 64 << 20;
 
 /// A request to the coordinator. Making the same order again gives the same lease.
 #[derive(Debug, Clone)]
@@ -110,6 +112,27 @@ impl Client {
                 return Ok(try_list(leases)?);
             }
         }
+    }
+
+    /// The leases that have ended since then, newest first.
+    pub async fn history(&self, filter: v1::Filter, since: WallTime) -> Result<Vec<Lease>, Error> {
+        let mut request =
+            v1::HistoryRequest { filter: Some(filter), since: Some(to_timestamp(since)), ..Default::default() };
+        let mut leases = Vec::new();
+        loop {
+            let page = self.call(|to| async { Service::new(to).history(request.clone()).await }).await?;
+            leases.extend(page.leases);
+            request.page_token = page.next_page_token;
+            if request.page_token.is_empty() {
+                return Ok(try_list(leases)?);
+            }
+        }
+    }
+
+    pub async fn report(&self, request: v1::ReportRequest) -> Result<UseReport, Error> {
+        let report =
+            |to| async { Service::new(to).max_decoding_message_size(MAX_REPORT_BYTES).report(request.clone()).await };
+        Ok(self.call(report).await?.try_into()?)
     }
 
     pub async fn lease(&self, id: LeaseId) -> Result<Lease, Error> {

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use gpulease_core::text::clean;
-use gpulease_core::{Caller, Denial, Invalid, Reason, Role, Token, User};
+use gpulease_core::{Caller, Denial, Invalid, Reason, Role, Token, TokenInfo, User};
 use gpulease_proto::{MAX_REQUEST_BYTES, USER_HEADER, denied};
 use http_body_util::BodyExt;
 use tokio::sync::watch;
@@ -17,7 +17,7 @@ use crate::keyring::Keyring;
 use crate::limits::{Crowd, MAX_OPEN_CALLS, Pass, TURNS};
 
 #[derive(Clone, Copy)]
-enum Need {
+pub(crate) enum Need {
     Read,
     /// Which leases is the ledger's to say.
     Lease,
@@ -31,9 +31,8 @@ enum Need {
 
 fn need(path: &str) -> Option<Need> {
     Some(match path.strip_prefix("/gpulease.v1.")?.split_once('/')? {
-        ("LeaseService", "Get" | "List" | "Watch" | "Explain") | ("ClusterService", "ListNodes" | "GetCa") => {
-            Need::Read
-        }
+        ("LeaseService", "Get" | "List" | "History" | "Report" | "Watch" | "Explain")
+        | ("ClusterService", "ListNodes" | "GetCa") => Need::Read,
         ("LeaseService", "Acquire" | "Renew" | "Resize" | "Release") => Need::Lease,
         ("ClusterService", "RemoveNode" | "CreateToken" | "ListTokens" | "RevokeToken" | "Backup") => Need::Admin,
         ("ClusterService", "DrainNode" | "ResumeNode") => Need::Node,
@@ -43,7 +42,7 @@ fn need(path: &str) -> Option<Need> {
     })
 }
 
-fn check(need: Need, caller: &Caller) -> Result<(), Denial> {
+pub(crate) fn check(need: Need, caller: &Caller) -> Result<(), Denial> {
     let (allowed, who) = match (need, caller.role()) {
         (Need::Read, role) => (role != Some(Role::Agent), "a viewer's, scheduler's or admin's token"),
         (Need::Lease, role) => {
@@ -88,6 +87,18 @@ fn bad_token(cause: &str) -> Denial {
     Reason::Unauthenticated.because(cause).hint("`gpulease token create` on the coordinator's host makes one")
 }
 
+pub(crate) fn bearer(authorization: Option<&str>) -> Result<Token, Denial> {
+    let (_, text) = authorization
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .ok_or_else(|| bad_token("the call has no `authorization: Bearer TOKEN`"))?;
+    text.parse().map_err(|invalid: Invalid| Denial { reason: Reason::Unauthenticated, ..invalid.into() })
+}
+
+pub(crate) fn known(keyring: &Keyring, token: &Token) -> Result<(TokenInfo, watch::Receiver<()>), Denial> {
+    keyring.check(token).ok_or_else(|| bad_token("the token is unknown here, or has been revoked"))
+}
+
 /// A layer that says who each caller is, and refuses the calls that are not theirs to make.
 #[derive(Clone)]
 pub struct Gate(Source, Crowd);
@@ -127,14 +138,8 @@ impl Gate {
             }
             Source::Token(keyring) => keyring,
         };
-        let header = request.headers().get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, text) = header
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .ok_or_else(|| bad_token("the call has no `authorization: Bearer TOKEN`"))?;
-        let token: Token =
-            text.parse().map_err(|invalid: Invalid| Denial { reason: Reason::Unauthenticated, ..invalid.into() })?;
-        let (info, open) =
-            keyring.check(&token).ok_or_else(|| bad_token("the token is unknown here, or has been revoked"))?;
+        let token = bearer(request.headers().get("authorization").and_then(|value| value.to_str().ok()))?;
+        let (info, open) = known(keyring, &token)?;
         let caller = match (info.role, info.node.clone(), forwarded_user(request.headers())) {
             (Role::Agent, Some(node), Some(user)) => Caller::User { user, node, operator: false },
             _ => Caller::Token(info),

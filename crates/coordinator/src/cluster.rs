@@ -38,7 +38,7 @@ impl Coordinator {
         let portless = || {
             Reason::WrongState
                 .because("this server listens on no port, so it has no CA and takes no token")
-                .hint("start it with --listen")
+                .hint("start it with --listen or --http")
         };
         self.certificates.as_deref().ok_or_else(|| denied(portless()))
     }

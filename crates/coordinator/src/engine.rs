@@ -1,9 +1,9 @@
 //! The one thread that owns the ledger and the store.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpulease_core::{Denial, Lease, LeaseId, LeaseState, NodeName, Now, Policy, Tick};
 use gpulease_ledger::{Effects, Ledger};
@@ -13,6 +13,7 @@ use tokio::sync::{broadcast, oneshot};
 use tonic::Status;
 
 use crate::Certificates;
+use crate::Counters;
 use crate::agents::Stream;
 use crate::keyring::Keyring;
 use crate::limits::TURNS;
@@ -40,6 +41,7 @@ pub(crate) type Event = (u64, Arc<Lease>);
 pub struct Coordinator {
     jobs: mpsc::Sender<Job>,
     pub(crate) keyring: Keyring,
+    pub counters: Counters,
     /// `None` if it listens on no port.
     pub(crate) certificates: Option<Arc<Certificates>>,
 }
@@ -60,6 +62,9 @@ pub(crate) struct Engine {
     unsynced: BTreeSet<LeaseId>,
     answers: Vec<Box<dyn FnOnce() + Send>>,
     pub store: Store,
+    /// The waiters' places, as the latest list found them.
+    pub places: (Tick, BTreeMap<LeaseId, u32>),
+    counters: Counters,
 }
 
 pub(crate) fn stopped() -> Status {
@@ -77,10 +82,12 @@ impl Coordinator {
     ) -> (Coordinator, oneshot::Receiver<StoreError>) {
         let (jobs, inbox) = mpsc::channel();
         let (failed, failure) = oneshot::channel();
-        let keyring = Keyring::default();
+        let (keyring, counters) = (Keyring::default(), Counters::new().expect("the metrics' names are valid"));
         contents.tokens.into_iter().for_each(|token| keyring.put(token));
         let engine = Engine {
-            ledger: Ledger::restore(contents.leases, contents.nodes, policy, clock()),
+            ledger: Ledger::restore(contents.leases, contents.nodes, policy, clock()).with_totals(contents.totals),
+            places: Default::default(),
+            counters: counters.clone(),
             effects: Effects::default(),
             changes: Vec::new(),
             agents: HashMap::new(),
@@ -94,7 +101,7 @@ impl Coordinator {
             store,
         };
         std::thread::spawn(move || engine.run(&inbox, clock).map_err(|error| failed.send(error)).ok());
-        (Coordinator { jobs, keyring, certificates: certificates.map(Arc::new) }, failure)
+        (Coordinator { jobs, keyring, counters, certificates: certificates.map(Arc::new) }, failure)
     }
 
     /// Runs `job` on the coordinator's thread, after those submitted before it.
@@ -173,6 +180,8 @@ impl Engine {
 
     /// After each event, so that watchers see every state that a lease passes through, though commits are shared.
     fn note_changes(&mut self, now: Now) {
+        self.effects.news.drain(..).for_each(|news| self.counters.count(news));
+        self.unsynced.extend(std::mem::take(&mut self.effects.metered));
         self.watchers.take_if(|watchers| watchers.receiver_count() == 0);
         for id in std::mem::take(&mut self.effects.changed) {
             self.unsynced.insert(id);
@@ -192,12 +201,16 @@ impl Engine {
 
     /// The only way in which anything leaves this thread.
     fn commit_then_answer(&mut self) -> Result<(), StoreError> {
-        let Effects { changed_nodes, messages, resized, .. } = std::mem::take(&mut self.effects);
+        let Effects { changed_nodes, changed_totals, messages, resized, .. } = std::mem::take(&mut self.effects);
         self.changes
             .extend(std::mem::take(&mut self.unsynced).into_iter().map(|id| Change::lease(id, self.ledger.record(id))));
         self.changes.extend(changed_nodes.iter().map(|name| Change::node(name, self.ledger.known_node(name))));
+        self.changes
+            .extend(changed_totals.into_iter().map(|number| Change::total(number, self.ledger.day_total(number))));
+        let began = (!self.changes.is_empty()).then(Instant::now);
         // Even with no change, so that a coordinator that has been superseded says nothing (rule 13).
         self.store.commit(self.changes.drain(..))?;
+        began.iter().for_each(|began| self.counters.commits.observe(began.elapsed().as_secs_f64()));
         for (node, message) in messages {
             if let Some(agent) = self.agents.get(&node) {
                 agent.send(Ok(message.into())).ok();

@@ -4,7 +4,8 @@ use gpulease_core::{Caller, Denial, Lease, LeaseId, NodeName, Now, Reason, Terms
 use gpulease_ledger::Ledger;
 use gpulease_proto::v1::explain_request::Subject;
 use gpulease_proto::v1::lease_service_server::LeaseService;
-use gpulease_proto::{denied, from_duration, optional_name, required, to_timestamp, v1};
+use gpulease_proto::{denied, from_duration, from_timestamp, optional_name, required, to_timestamp, v1};
+use std::time::Duration;
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
@@ -14,6 +15,7 @@ use crate::engine::stopped;
 use crate::paging::{MAX_LEASES_PER_PAGE, matches, page, page_start};
 
 const MAX_RENEWALS: usize = 10_000;
+const RANKING_LASTS: Duration = Duration::from_secs(2);
 
 pub(crate) type Reply<T> = Result<Response<T>, Status>;
 
@@ -81,15 +83,51 @@ impl LeaseService for Coordinator {
                 |(arrival, _)| arrival.to_string(),
             );
             let waiting = leases.iter().any(|(_, lease)| lease.seats.is_empty());
-            let places = if waiting { engine.ledger.places(now) } else { Default::default() };
+            // Ranking a long queue takes longer than a page does, so the pages of one list share a ranking.
+            let (ranked_at, places) = &mut engine.places;
+            if after == 0 || now.tick.since(*ranked_at) > RANKING_LASTS {
+                places.clear();
+            }
+            if waiting && places.is_empty() {
+                (*ranked_at, *places) = (now.tick, engine.ledger.places(now));
+            }
             let placed = |lease: &Lease| Lease {
-                place: places.get(&lease.id()).copied(),
+                place: places.get(&lease.id()).copied().filter(|_| lease.seats.is_empty()),
                 ..engine.ledger.published(lease, now)
             };
             let leases = leases.into_iter().map(|(_, lease)| placed(lease).into()).collect();
             Ok(Response::new(v1::ListResponse { leases, next_page_token }))
         })
         .await
+    }
+
+    async fn history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::HistoryResponse> {
+        let (caller, v1::HistoryRequest { page_size, page_token, filter, since }) =
+            (Identity::of(&request)?.caller, request.into_inner());
+        let (before, filter, since) = (page_start(&page_token)?, filter.unwrap_or_default(), since.map(from_timestamp));
+        self.ask(move |engine, _| {
+            let mut ended = engine
+                .ledger
+                .history(before)
+                .filter(|lease| lease.ended_at >= since && matches(&filter, &caller, lease))
+                .peekable();
+            let (leases, next_page_token) =
+                page(&mut ended, page_size, MAX_LEASES_PER_PAGE, |lease| lease.seats.len(), |lease| lease.id().into());
+            let leases = leases.into_iter().map(|lease| lease.clone().into()).collect();
+            Ok(Response::new(v1::HistoryResponse { leases, next_page_token }))
+        })
+        .await
+    }
+
+    async fn report(&self, request: Request<v1::ReportRequest>) -> Reply<v1::ReportResponse> {
+        let v1::ReportRequest { since, user, project } = request.into_inner();
+        let wanted = move |own: &str, of: Option<&str>| {
+            (user.is_empty() || user == own) && (project.is_empty() || of == Some(&project))
+        };
+        let since = since.map(from_timestamp).unwrap_or_default();
+        self.ask(move |engine, now| Ok(engine.ledger.report(since, wanted, now)))
+            .await
+            .map(|report| Response::new(report.into()))
     }
 
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {

@@ -4,11 +4,13 @@ mod access;
 mod acquire;
 mod agents;
 mod cluster;
+mod counters;
 mod engine;
 mod keyring;
 mod leases;
 mod limits;
 mod paging;
+mod survey;
 mod tls;
 mod watch;
 
@@ -23,6 +25,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 
 pub use access::Gate;
+pub use counters::Counters;
 pub use engine::Coordinator;
 pub use limits::limit_connections;
 pub use tls::{Certificates, new_authority};

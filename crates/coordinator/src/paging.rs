@@ -43,4 +43,6 @@ pub fn matches(filter: &v1::Filter, caller: &Caller, lease: &Lease) -> bool {
     (!filter.mine || caller.owns(lease))
         && (filter.user.is_empty() || filter.user == lease.ticket.owner.name)
         && filter.labels.iter().all(has)
+        && (filter.project.is_empty() || lease.ticket.request.project.as_ref() == Some(&filter.project))
+        && (filter.node.is_empty() || filter.node.parse().is_ok_and(|node| lease.is_on(&node)))
 }

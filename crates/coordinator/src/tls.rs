@@ -8,11 +8,11 @@ use rcgen::{
 };
 use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 
-use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::rustls::{self, RootCertStore, ServerConfig};
 use tonic::transport::Identity;
 
 /// All as PEM.
@@ -92,6 +92,17 @@ impl Certificates {
         let fingerprint =
             verdict.map_err(|error| invalid(format!("--tls-ca does not vouch for the certificate: {error}")))?;
         Ok(Certificates { chain: format!("{chain}\n{ca}"), key: key.to_owned(), ca: ca.to_owned(), fingerprint })
+    }
+
+    /// For the dashboard's port.
+    pub fn for_https(&self) -> Result<ServerConfig, rustls::Error> {
+        let chain = CertificateDer::pem_slice_iter(self.chain.as_bytes()).flatten().collect();
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .map_err(|error| rustls::Error::General(error.to_string()))?;
+        ServerConfig::builder_with_provider(tls_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
     }
 
     pub(crate) fn identity(&self) -> Identity {

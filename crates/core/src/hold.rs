@@ -17,6 +17,8 @@ pub enum FromWrapper {
     Finish(Box<Finish>),
     /// Why the job runs without the guard, or that it no longer does.
     Unguarded(Option<String>),
+    /// How many allocations have failed under the guard so far.
+    Refusals(u64),
     Count(Count),
     Grow(Growth),
     Limits(Limits),

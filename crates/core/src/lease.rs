@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::accounting::Claim;
 use crate::text::clean;
 use crate::{
-    Device, DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Mib, NodeName, Oom, Request, User, WallTime,
+    Device, DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Meter, Mib, NodeName, Oom, Request, User, WallTime,
 };
 
 /// Who asked for what, and when. Only the size ever changes, by an estimate or a resize.
@@ -191,6 +191,21 @@ impl Exit {
 }
 
 impl EndReason {
+    pub const ALL: [EndReason; 12] = [
+        EndReason::Exited,
+        EndReason::Released,
+        EndReason::TimeLimit,
+        EndReason::Cancelled,
+        EndReason::Refused,
+        EndReason::Lost,
+        EndReason::Failed,
+        EndReason::Overrun,
+        EndReason::Expired,
+        EndReason::Preempted,
+        EndReason::Idle,
+        EndReason::NodeRemoved,
+    ];
+
     /// Whether the coordinator decided it, and not the job or its agent.
     pub fn is_ordered(self) -> bool {
         matches!(self, EndReason::Released | EndReason::Preempted | EndReason::Idle)
@@ -245,6 +260,11 @@ pub struct Lease {
     pub exit: Option<Exit>,
     #[serde(default)]
     pub oom: Option<Oom>,
+    /// How many of its allocations have failed under the guard.
+    #[serde(default)]
+    pub refusals: u64,
+    #[serde(default, skip_serializing_if = "Meter::is_unstarted")]
+    pub meter: Meter,
 }
 
 impl Lease {
@@ -264,6 +284,8 @@ impl Lease {
             unguarded: None,
             exit: None,
             oom: None,
+            refusals: 0,
+            meter: Meter::default(),
         }
     }
 
@@ -313,6 +335,15 @@ impl Lease {
         Lease { seats, ticket: self.ticket.clone(), unguarded: self.unguarded.clone(), oom: self.oom.clone(), ..*self }
     }
 
+    /// Whether its id, user, project, name or a host of it contains `text`, which is in lower case.
+    pub fn mentions(&self, text: &str) -> bool {
+        let Ticket { id, owner, node, request, .. } = &self.ticket;
+        let hosts = node.iter().chain(self.seats.iter().map(|seat| &seat.node)).map(NodeName::as_str);
+        let mut words =
+            [id.as_str(), &owner.name, &request.name].into_iter().chain(request.project.as_deref()).chain(hosts);
+        text.is_empty() || words.any(|word| word.to_lowercase().contains(text))
+    }
+
     pub fn id(&self) -> LeaseId {
         self.ticket.id
     }
@@ -337,6 +368,26 @@ impl Lease {
 
     pub fn peak(&self) -> Mib {
         self.seats.iter().map(|seat| seat.peak).max().unwrap_or_default()
+    }
+
+    /// The sum of one figure over its cards.
+    pub fn total(&self, of: fn(&Seat) -> Mib) -> Mib {
+        self.seats.iter().filter(|seat| !seat.freed || !self.holds_memory()).map(of).sum()
+    }
+
+    /// When its wait ended in a grant.
+    pub fn granted_at(&self) -> Option<WallTime> {
+        self.meter.granted_at.or(self.started_at)
+    }
+
+    /// How long it waited, or has so far.
+    pub fn waited(&self, now: WallTime) -> Duration {
+        self.granted_at().or(self.ended_at).unwrap_or(now).since(self.ticket.created_at)
+    }
+
+    /// How long it held memory, or has so far.
+    pub fn held(&self, now: WallTime) -> Duration {
+        self.granted_at().map_or(Duration::ZERO, |at| self.ended_at.unwrap_or(now).since(at))
     }
 
     /// When the time limit runs out.

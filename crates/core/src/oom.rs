@@ -58,6 +58,8 @@ impl Oom {
 }
 
 impl Cause {
+    pub const ALL: [Cause; 5] = [Cause::Budget, Cause::CardTooSmall, Cause::OtherCard, Cause::Others, Cause::Overrun];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Cause::Budget => "budget",

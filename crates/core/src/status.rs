@@ -41,6 +41,16 @@ pub struct NodeStatus {
     pub devices: Vec<DeviceStatus>,
 }
 
+impl NodeStatus {
+    pub fn state(&self) -> &'static str {
+        match self {
+            NodeStatus { up: false, .. } => "down",
+            NodeStatus { drained: true, .. } => "drained",
+            _ => "up",
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum DeviceState {
     Ready,
@@ -83,6 +93,8 @@ pub struct DeviceStatus {
     pub reserved_for: Option<LeaseId>,
     pub capacity: Mib,
     pub leased: Mib,
+    /// The part of `leased` that jobs hold.
+    pub used: Mib,
     pub outside: Mib,
     pub available: Mib,
     /// Largest first, like the outsiders.

@@ -38,6 +38,10 @@ impl Add<Duration> for Tick {
 pub struct WallTime(pub u64);
 
 impl WallTime {
+    pub fn before(self, span: Duration) -> WallTime {
+        WallTime(self.0.saturating_sub(millis(span)))
+    }
+
     pub fn since(self, earlier: WallTime) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

@@ -7,19 +7,24 @@ mod acquire;
 mod adjust;
 mod admin;
 mod backup;
+mod bar;
 mod cli;
 mod connect;
+mod container;
 mod daemon;
 mod doctor;
 mod exit;
 mod files;
+mod history;
 mod notes;
 mod output;
 mod release;
+mod report;
 mod reserve;
 mod simulate;
 mod site;
 mod status;
+mod top;
 mod why;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -57,6 +62,8 @@ fn run(inherited: &Inherited) -> Result<Exit, Failure> {
             Command::Coordinator(args) => daemon::coordinator(args, cli.site).await,
             Command::Agent(args) => daemon::agent(args, cli.site).await,
             Command::Restore(args) => backup::restore(args, cli.site),
+            Command::Completions { shell } => cli::manual::completions(shell),
+            Command::Manual { man } => cli::manual::write(man.as_deref()),
             command => ask(command, &Site::new(cli.site)?, inherited).await,
         }
     })
@@ -69,6 +76,9 @@ async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exi
         Command::Exec(args) => acquire::exec(args, site, inherited).await,
         Command::Reserve(args) => reserve::run(&args, site, inherited).await,
         Command::Status(args) => status::run(&args, site).await,
+        Command::Top(args) => top::run(args, site).await,
+        Command::History(args) => history::run(args, site).await,
+        Command::Report(args) => report::run(args, site).await,
         Command::Release(args) => release::run(&args, site).await,
         Command::Renew(args) => adjust::renew(&args, site).await,
         Command::Resize(args) => adjust::resize(&args, site).await,
@@ -81,7 +91,12 @@ async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exi
         Command::Token(command) => admin::token(command, site).await,
         Command::Ca(args) => admin::ca(&args, site).await,
         Command::Backup(args) => backup::take(&args, site).await,
-        Command::Serve(_) | Command::Coordinator(_) | Command::Agent(_) | Command::Restore(_) => {
+        Command::Serve(_)
+        | Command::Coordinator(_)
+        | Command::Agent(_)
+        | Command::Restore(_)
+        | Command::Completions { .. }
+        | Command::Manual { .. } => {
             unreachable!("it is no client")
         }
     }

@@ -1,10 +1,13 @@
 //! Data goes to stdout, and all else to stderr. A reader that has gone away is no error.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
+use gpulease_core::format_duration;
 use gpulease_core::text::escaped;
 use gpulease_core::wording::Message;
+use serde_json::Value;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::exit::{Exit, Failure};
@@ -71,4 +74,26 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
         }
     }
     table.lines().map(|line| line.trim_end().to_owned()).collect()
+}
+
+/// A duration to the second.
+pub fn span(span: Duration) -> String {
+    format_duration(Duration::from_secs(span.as_secs()))
+}
+
+/// Prints these fields of each record. A spreadsheet would run text that starts like a formula, so that gets a `'`.
+pub fn print_csv(fields: &[&str], records: impl IntoIterator<Item = Value>) -> Result<Exit, Failure> {
+    let cell = |value: &Value| match value {
+        Value::Null => String::new(),
+        Value::String(text) if text.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) => format!("'{text}"),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    // Where the list separator is a semicolon, a spreadsheet starts a new cell at one that is not in quotes.
+    let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
+    writer.write_record(fields).ok();
+    for record in records {
+        writer.write_record(fields.iter().map(|field| cell(&record[field]))).ok();
+    }
+    print(&String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()))
 }

@@ -11,25 +11,35 @@ use gpulease_host::{own_uid, signals};
 use tokio::time::{Instant, sleep};
 
 use crate::cli::ReleaseArgs;
+use crate::container::Engine;
 use crate::exit::{Exit, Failure};
 use crate::output::Voice;
-use crate::site::Site;
+use crate::site::{Site, Socket};
 use crate::{connect, notes};
 
 /// How long after the grace period a job may take to die.
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
-/// Stops all of the jobs at once, and returns when their leases have ended.
 pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
-    let voice = Voice { quiet: args.quiet };
-    let (mut client, _) = connect::reach(site, voice).await?;
     let mut exit = Exit::OK;
+    release(&args.ids, site, Voice { quiet: args.quiet }, |failure| exit = failure.report()).await?;
+    Ok(exit)
+}
+
+/// Stops all of the jobs at once, and returns when their leases have ended. One that has `failed` holds up no other.
+pub async fn release(
+    ids: &[LeaseId],
+    site: &Site,
+    voice: Voice,
+    mut failed: impl FnMut(Failure),
+) -> Result<(), Failure> {
+    let (mut client, _) = connect::reach(site, voice).await?;
     let mut stopping = Vec::new();
-    for &id in &args.ids {
+    for &id in ids {
         match begin(&client, site, id).await {
             Ok(Some(stop)) => stopping.push(stop),
             Ok(None) => voice.say(Message::new(format!("lease {id} had already ended"))),
-            Err(failure) => exit = failure.report(),
+            Err(failure) => failed(failure),
         }
     }
     let mut pause = Duration::from_millis(2);
@@ -40,11 +50,9 @@ pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
                 voice.say(Message::new(format!("released lease {id} ({})", stop.lease.ticket.request.name)));
             } else if Instant::now() >= stop.kill_at + KILL_WAIT {
                 let failure = Failure::failed(format!("lease {id} is released, but its job has not stopped"));
-                exit = failure
-                    .hint(
-                        "its memory stays charged until it exits; it may be stuck in the driver, be another user's, or be on a host that is down",
-                    )
-                    .report();
+                let hint = "its memory stays charged until it exits; it may be stuck in the driver, be another user's, \
+                            or be on a host that is down";
+                failed(failure.hint(hint));
             } else {
                 stop.orphans
                     .iter()
@@ -58,7 +66,7 @@ pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
             pause = Duration::from_millis(200).min(pause * 2);
         }
     }
-    Ok(exit)
+    Ok(())
 }
 
 /// The job is being stopped whatever happens to the server, so a lost one is waited for.
@@ -102,6 +110,12 @@ async fn begin(client: &Client, site: &Site, id: LeaseId) -> Result<Option<Stop>
     });
     notes::amend(site, id, |note| note.expires = note.expires.map(|_| Tick::default()));
     orphans.iter().for_each(|job| signal_job(job, &[Signal::TERM, Signal::CONT]));
+    // A container's processes may be root's, and then only its engine can stop them for a server that is not.
+    if client.server_uid().is_some_and(|uid| uid != 0) && !matches!(site.socket, Socket::System(_)) {
+        for engine in Engine::unattended(&site.base, id) {
+            engine.stop(Duration::ZERO, lease.ticket.request.grace, None);
+        }
+    }
     Ok(Some(Stop { kill_at: Instant::now() + lease.ticket.request.grace, lease, orphans }))
 }
 

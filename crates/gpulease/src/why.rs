@@ -15,17 +15,21 @@ pub async fn run(args: &WhyArgs, site: &Site) -> Result<Exit, Failure> {
     let (client, _) = connect::reach(site, Voice { quiet: false }).await?;
     let (lease, wait) = client.explain(args.id).await?;
     let nodes = if lease.oom.is_some() { client.nodes().await? } else { Vec::new() };
-    let messages = explain(&lease, wait.as_ref(), &nodes, gpulease_host::now().wall);
-    let text: String = messages
-        .iter()
-        .flat_map(|message| message.to_string().lines().map(|line| escaped(line) + "\n").collect::<Vec<_>>())
-        .collect();
+    let text = text(&lease, wait.as_ref(), &nodes);
     if !args.data.json {
         return output::print(&text);
     }
     let answer =
         json!({ "lease": status::json::lease(&lease), "wait": wait.as_ref().map(status::json::wait), "text": text });
     output::print(&format!("{answer:#}\n"))
+}
+
+pub fn text(lease: &Lease, wait: Option<&Wait>, nodes: &[NodeStatus]) -> String {
+    let messages = explain(lease, wait, nodes, gpulease_host::now().wall);
+    messages
+        .iter()
+        .flat_map(|message| message.to_string().lines().map(|line| escaped(line) + "\n").collect::<Vec<_>>())
+        .collect()
 }
 
 fn explain(lease: &Lease, wait: Option<&Wait>, nodes: &[NodeStatus], now: WallTime) -> Vec<Message> {

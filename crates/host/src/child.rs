@@ -9,6 +9,8 @@ use std::ffi::{CString, OsString, c_char};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 
 use gpulease_core::ProcessId;
 
@@ -103,4 +105,17 @@ pub fn reap(mut each: impl FnMut(u32, Change)) -> bool {
             pid => each(pid as u32, Change::Stopped(libc::WSTOPSIG(status))),
         }
     }
+}
+
+/// Starts a helper in a process group of its own, with no input or output and no signal blocked. Returns its PID.
+pub fn start_apart(mut command: Command) -> io::Result<u32> {
+    command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    // SAFETY: the closure makes one system call.
+    unsafe {
+        command.pre_exec(|| {
+            signals::SignalSet::of([]).block_only();
+            Ok(())
+        })
+    };
+    command.spawn().map(|child| child.id())
 }

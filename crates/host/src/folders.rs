@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::own_uid;
 
-const PREFIX: &str = "gpulease-";
+pub(crate) const PREFIX: &str = "gpulease-";
 
 /// Makes the caller's folder in `base`, and then `parts` below it. Anyone may read them, and only the caller write.
 pub fn own(base: &Path, parts: &[&str]) -> io::Result<PathBuf> {

@@ -3,11 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -137,6 +137,15 @@ impl CounterFile {
         let path = bell_of(&self.path);
         mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).ok();
         Ok(File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?.into())
+    }
+
+    /// Lets a container's user, whoever that is, open the counters and the bell. Returns their paths. On the host
+    /// their folder keeps others out.
+    pub fn open_to_containers(&self) -> io::Result<[PathBuf; 2]> {
+        let paths = [self.path.clone(), bell_of(&self.path)];
+        self.path.parent().map(|folder| fs::set_permissions(folder, Permissions::from_mode(0o700))).transpose()?;
+        paths.iter().try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o666)))?;
+        Ok(paths)
     }
 
     /// Removes the files, unless another wrapper or a process of the job still uses them.

@@ -3,6 +3,7 @@
 
 pub mod background;
 pub mod child;
+pub mod containers;
 pub mod folders;
 pub mod guard;
 pub mod inherited;

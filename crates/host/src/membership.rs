@@ -1,13 +1,14 @@
 //! Which lease a process belongs to.
 //!
-//! A process belongs by descent from the nearest process that a lease is known to have, or else by carrying
-//! `GPULEASE_LEASE` as the lease's user.
+//! A process belongs by descent from the nearest process that a lease is known to have, or else by being in
+//! one of its containers, or by carrying `GPULEASE_LEASE` as the lease's user.
 
 use std::collections::{BTreeMap, HashMap};
 
 use gpulease_core::{LeaseId, ProcessId, Tenancy};
 
 use crate::background::SERVER_NAME;
+use crate::containers::Marks;
 use crate::process::{self, Info};
 use crate::witness;
 
@@ -19,6 +20,8 @@ pub struct Member {
     pub process: ProcessId,
     /// It only carries the variable, as a tmux server might, and so is signalled only if it holds GPU memory.
     pub carrier: bool,
+    /// It is in a container of the lease's, and so is the job's whichever user it runs as.
+    pub contained: bool,
 }
 
 /// The leases to look for, and the processes that each is known to have.
@@ -56,7 +59,14 @@ impl Roster {
     }
 
     pub fn lease_of(&self, process: &Info) -> Option<LeaseId> {
-        self.lease_by_descent(process).or_else(|| self.carried(process))
+        self.lease_by_descent(process)
+            .or_else(|| self.containing(process, &mut Marks::default()))
+            .or_else(|| self.carried(process))
+    }
+
+    fn containing(&self, process: &Info, marks: &mut Marks) -> Option<LeaseId> {
+        let (id, marker) = marks.on(process.id.pid)?;
+        self.owners.get(&id)?.is_none_or(|owner| [owner, 0].contains(&marker)).then_some(id)
     }
 
     /// Reads no process's memory, and so never blocks.
@@ -81,7 +91,7 @@ impl Roster {
     /// those to the lease.
     pub fn wards(&self) -> Vec<(LeaseId, ProcessId)> {
         let of_wrapper = |(id, wrapper): &(LeaseId, ProcessId)| {
-            let own = |info: &Info| info.name != SERVER_NAME && info.name.as_bytes() != witness::NAME.to_bytes();
+            let own = |info: &Info| !is_apart(info) && info.name.as_bytes() != witness::NAME.to_bytes();
             children(wrapper.pid).into_iter().flatten().filter(own).map(|info| (*id, info.id)).collect::<Vec<_>>()
         };
         self.wrappers.iter().filter(|(_, wrapper)| process::find(*wrapper).is_some()).flat_map(of_wrapper).collect()
@@ -95,14 +105,18 @@ impl Roster {
     }
 
     fn scan(&self, leases: &[LeaseId]) -> BTreeMap<LeaseId, Vec<Member>> {
-        let table = table();
+        let (table, mut marks) = (table(), Marks::default());
         let visible = table.values().filter_map(|info| {
             let descent = self.descend(info, |pid| table.get(&pid).cloned());
-            Some((descent.or_else(|| self.carried(info))?, Member { process: info.id, carrier: descent.is_none() }))
+            let container = self.containing(info, &mut marks);
+            let own = descent.or(container);
+            let member =
+                Member { process: info.id, carrier: own.is_none(), contained: own.is_some() && own == container };
+            Some((own.or_else(|| self.carried(info))?, member))
         });
         let hidden = (self.known.iter())
             .filter(|(process, _)| !table.contains_key(&process.pid) && process::is_hidden(process.pid))
-            .map(|(process, id)| (*id, Member { process: *process, carrier: false }));
+            .map(|(process, id)| (*id, Member { process: *process, carrier: false, contained: false }));
         let mut found: BTreeMap<_, _> = leases.iter().map(|id| (*id, Vec::new())).collect();
         for (id, member) in visible.chain(hidden) {
             found.entry(id).and_modify(|members| members.push(member));
@@ -125,17 +139,23 @@ fn children(pid: u32) -> Vec<Option<Info>> {
 /// Whether all that is below this process is a server that a job has started.
 pub fn has_only_servers_below() -> bool {
     let children = children(std::process::id());
-    !children.is_empty() && children.iter().all(|child| child.as_ref().is_some_and(|info| info.name == SERVER_NAME))
+    !children.is_empty() && children.iter().all(|child| child.as_ref().is_some_and(is_apart))
+}
+
+/// What a job may start, and is no part of it: a background server, and the process with which rootless podman keeps
+/// its user namespace.
+fn is_apart(info: &Info) -> bool {
+    [SERVER_NAME, "catatonit", "podman pause"].contains(&info.name.as_str())
 }
 
 fn table() -> HashMap<u32, Info> {
     process::all().into_iter().map(|info| (info.id.pid, info)).collect()
 }
 
-/// The process and its ancestors. It stops short of a background server, which is no part of the job that started it.
+/// The process and its ancestors. It stops short of one that is apart.
 fn lineage(process: &Info, inspect: impl Fn(u32) -> Option<Info>) -> impl Iterator<Item = Info> {
     let ancestors = std::iter::successors(Some(process.clone()), move |info| inspect(info.parent));
-    ancestors.take(MAX_DEPTH).take_while(|info| info.name != SERVER_NAME)
+    ancestors.take(MAX_DEPTH).take_while(|info| !is_apart(info))
 }
 
 /// Everything below a process, parents before their children.

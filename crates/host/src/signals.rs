@@ -77,7 +77,7 @@ pub(crate) fn is_ignored(signal: i32) -> bool {
 }
 
 /// Sends any signal to a process, or with a negative `target` to a group.
-pub(crate) fn send(target: i32, signal: i32) {
+pub fn send(target: i32, signal: i32) {
     // SAFETY: `kill` touches no memory.
     unsafe { libc::kill(target, signal) };
 }

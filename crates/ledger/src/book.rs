@@ -6,8 +6,10 @@ use std::ops::Bound;
 use gpulease_core::accounting::Claim;
 use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Now, Priority, Seat, Tick, User};
 
+use crate::Effects;
 use crate::limits::Counts;
 use crate::lines::Lines;
+use crate::metering::Totals;
 use crate::node::Node;
 use crate::shares::Shares;
 
@@ -39,6 +41,9 @@ pub(crate) struct Entry {
     /// When it was last seen to compute, and when it was warned for not doing so.
     pub active_at: Tick,
     pub warned_at: Option<Tick>,
+    /// How far its meter goes, and when that was last booked.
+    pub metered_at: Tick,
+    pub booked_at: Tick,
 }
 
 impl Entry {
@@ -58,6 +63,8 @@ impl Entry {
             held: false,
             active_at: Tick::default(),
             warned_at: None,
+            metered_at: Tick::default(),
+            booked_at: Tick::default(),
         }
     }
 
@@ -91,6 +98,7 @@ pub(crate) struct Book {
     pub lines: Lines,
     pub shares: Shares,
     pub counts: Counts,
+    pub totals: Totals,
     /// The preemptible leases that hold memory and are not ending, weakest first.
     pub preemptible: BTreeSet<(Priority, LeaseId)>,
     pub expiries: BTreeSet<(Tick, LeaseId)>,
@@ -129,14 +137,24 @@ impl Book {
                 self.shares.recall(&lease, (age, now.wall.since(lease.ended_at.unwrap_or(now.wall))), now.tick);
             }
             let held = lease.holds_memory();
-            self.add(Entry { since: now.tick.before(age), held, active_at: now.tick, ..Entry::new(arrival, lease) });
+            let metered_at = now.tick.before(now.wall.since(lease.meter.read_at));
+            self.add(Entry {
+                since: now.tick.before(age),
+                held,
+                active_at: now.tick,
+                metered_at,
+                booked_at: metered_at,
+                ..Entry::new(arrival, lease)
+            });
         }
     }
 
     /// Notes the time for the leases that an event has just brought or admitted.
-    pub fn stamp(&mut self, now: Tick) {
+    pub fn stamp(&mut self, now: Now, out: &mut Effects) {
         for id in self.unstamped.drain(..) {
-            self.entries.entry(id).and_modify(|entry| (entry.since, entry.active_at) = (now, now));
+            let Some(entry) = self.entries.get_mut(&id) else { continue };
+            (entry.since, entry.active_at) = (now.tick, now.tick);
+            entry.run_meter(now, out);
         }
     }
 
@@ -183,9 +201,11 @@ impl Book {
             .map(|id| &self.entries[id].lease)
     }
 
-    /// Adds a lease, or replaces it and keeps its place.
-    pub fn put(&mut self, lease: Lease, changed: &mut BTreeSet<LeaseId>) {
+    /// Adds a lease, or replaces it and keeps its place and its meter.
+    pub fn put(&mut self, mut lease: Lease, changed: &mut BTreeSet<LeaseId>) {
         let id = lease.id();
+        let (meter, refusals) = self.lease(id).map(|old| (old.meter, old.refusals)).unwrap_or_default();
+        (lease.meter, lease.refusals) = (meter, lease.refusals.max(refusals));
         match self.lease(id) {
             Some(old) if *old == lease => return,
             Some(_) => self.amend(id, |entry| (entry.lease, entry.told) = (lease, None)),
@@ -300,8 +320,8 @@ impl Book {
         }
     }
 
-    /// Copies a node's latest reading into the seats of its leases. Readings are not stored, so nothing is marked changed.
-    pub fn measure(&mut self, name: &NodeName, now: Tick) {
+    /// Copies a node's latest reading into the seats of its leases. A reading is no change to a lease.
+    pub fn measure(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
         let Some(node) = self.nodes.get(name) else { return };
         for card in node.reading.iter().flat_map(|reading| &reading.devices) {
             for claim in node.claims_on(&card.device.uuid) {
@@ -312,8 +332,11 @@ impl Book {
                     .iter_mut()
                     .filter(|seat| seat.uuid == card.device.uuid)
                     .for_each(|seat| seat.measure(card.used_by(claim.lease)));
-                if !node.is_fresh(now) || card.may_be_active(claim.lease) {
-                    entry.active_at = now;
+                if !node.is_fresh(now.tick) || card.may_be_active(claim.lease) {
+                    entry.active_at = now.tick;
+                }
+                if entry.run_meter(now, out) {
+                    self.totals.book(entry, false, now, out);
                 }
             }
         }

@@ -114,7 +114,10 @@ impl Ledger {
             .collect();
         self.book.nodes.get_mut(name).filter(|_| refresh).into_iter().for_each(|node| node.explained_at = now.tick);
         for (id, wait) in waits {
-            let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&wait);
+            // Use within budgets changes all the time, and is no reason to wake a waiter.
+            let mut told = wait.clone();
+            told.closest.iter_mut().for_each(|card| card.used = Mib::ZERO);
+            let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(told);
             if self.book.notes(id).told.replace(digest) != Some(digest) {
                 out.messages.push((name.clone(), ToAgent::Waiting(id, wait)));
             }

@@ -8,6 +8,7 @@ mod lifecycle;
 mod limits;
 mod lines;
 mod membership;
+mod metering;
 mod node;
 mod parts;
 mod placement;
@@ -37,6 +38,7 @@ pub use book::HISTORY_LIMIT;
 
 use book::Book;
 use lines::Shape;
+pub use metering::News;
 use node::Node;
 use reservations::Reservation;
 use shares::Holder;
@@ -73,6 +75,10 @@ pub struct Effects {
     pub changed: BTreeSet<LeaseId>,
     /// The same for [`Ledger::known_node`].
     pub changed_nodes: BTreeSet<NodeName>,
+    /// Leases to store though only their meters have moved, and the same for [`Ledger::day_total`].
+    pub metered: BTreeSet<LeaseId>,
+    pub changed_totals: BTreeSet<u64>,
+    pub news: Vec<News>,
     /// In order. A message for an agent that is not connected may be dropped.
     pub messages: Vec<(NodeName, ToAgent)>,
     /// How resizes have ended.

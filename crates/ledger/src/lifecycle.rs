@@ -5,7 +5,7 @@ use gpulease_core::{
     Caller, Denial, EndReason, Invalid, Lease, LeaseId, LeaseState, Mib, NodeName, Now, Reason, Refusal,
 };
 
-use crate::{Effects, Ledger};
+use crate::{Effects, Ledger, News};
 
 impl Ledger {
     /// A message from the connected agent of `node`. After an error, its stream must be closed.
@@ -74,6 +74,8 @@ impl Ledger {
         if !is_own || theirs.state == LeaseState::Ended || !ours.as_ref().is_none_or(is_same) {
             return out.messages.push((node.clone(), ToAgent::Ended(id, EndReason::Failed)));
         }
+        let refusals = theirs.refusals.saturating_sub(ours.as_ref().map_or(0, |ours| ours.refusals));
+        out.news.extend((refusals > 0).then_some(News::Refusals(refusals)));
         if theirs.ticket.terms.is_some() {
             return self.take_part(node, ours, theirs, now, out);
         }
@@ -139,8 +141,8 @@ impl Ledger {
             }
             out.messages.push((name.clone(), ToAgent::Ended(id, reason)));
         }
-        self.book.stamp(now.tick);
-        self.book.measure(name, now.tick);
+        self.book.stamp(now, out);
+        self.book.measure(name, now, out);
         self.police(name, now, out);
         Ok(())
     }
@@ -152,6 +154,8 @@ impl Ledger {
     pub(crate) fn end(&mut self, mut lease: Lease, reason: EndReason, now: Now, out: &mut Effects) {
         lease.seats.iter_mut().for_each(|seat| seat.measure(Mib::ZERO));
         self.end_resize(lease.id(), Err(Reason::WrongState.because(format!("lease {} has ended", lease.id()))), out);
+        self.stop_meter(lease.id(), now, out);
+        out.news.push(News::Ended(reason, lease.oom.as_ref().map(|oom| oom.cause)));
         let ended = Lease { state: LeaseState::Ended, end_reason: Some(reason), ended_at: Some(now.wall), ..lease };
         self.book.put(ended, &mut out.changed);
     }

@@ -227,6 +227,7 @@ impl Card<'_> {
             reserved_for: self.reserved.map(|(holder, _)| holder),
             capacity: account.capacity,
             leased: account.leased,
+            used: reading.usage.iter().map(|usage| usage.used).sum(),
             outside: account.outside,
             available: account.available,
             holders,

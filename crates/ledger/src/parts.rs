@@ -93,7 +93,7 @@ impl Ledger {
         lease.seats.retain(|seat| seat.node != *node);
         lease.seats.extend(theirs.seats);
         lease.seats.sort_by(|a, b| a.node.cmp(&b.node));
-        lease.ticket.request.memory = theirs.ticket.request.memory;
+        (lease.ticket.request.memory, lease.refusals) = (theirs.ticket.request.memory, theirs.refusals);
         if lease.ticket.request.node_count == 1 {
             lease.ticket.owner.uid = theirs.ticket.owner.uid;
         }

@@ -22,7 +22,7 @@ pub(crate) type Rank = (Reverse<Priority>, u64, u64);
 impl Ledger {
     /// Brings the queue up to date with all that has changed. Every event ends with it.
     pub(crate) fn settle(&mut self, now: Now, out: &mut Effects) {
-        self.book.stamp(now.tick);
+        self.book.stamp(now, out);
         while let Some(id) = self.book.to_review.pop_first() {
             self.review(id, now, out);
             self.book.to_review.remove(&id);
@@ -232,6 +232,6 @@ impl Ledger {
         self.book.notes(id).admitted.clear();
         self.unreserve(id);
         self.put_and_send(Lease { state: LeaseState::Offered, seats, offer: waiting.offer + 1, ..waiting }, out);
-        self.book.stamp(now.tick);
+        self.book.stamp(now, out);
     }
 }

@@ -1,8 +1,8 @@
 //! Conversions for `lease.proto`.
 
 use gpulease_core::{
-    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Mib, Priority, Request, Seat, Terms, Ticket,
-    User,
+    DeviceSelector, EndReason, Exit, Invalid, Lease, LeaseState, Memory, Meter, Mib, Priority, Request, Seat, Terms,
+    Ticket, User,
 };
 
 use crate::fields::{
@@ -160,6 +160,9 @@ impl From<Lease> for v1::Lease {
             suspended: lease.suspended,
             exit: lease.exit.map(Into::into),
             out_of_memory: lease.oom.map(Into::into),
+            refusals: lease.refusals,
+            granted_at: lease.meter.granted_at.map(to_timestamp),
+            consumption: lease.meter.granted_at.map(|_| lease.meter.total.into()),
         }
     }
 }
@@ -198,6 +201,12 @@ impl TryFrom<v1::Lease> for Lease {
             idle: from_duration(lease.idle)?,
             place: Some(lease.place).filter(|place| *place > 0),
             oom: optional(lease.out_of_memory)?,
+            refusals: lease.refusals,
+            meter: Meter {
+                granted_at: lease.granted_at.map(from_timestamp),
+                total: lease.consumption.unwrap_or_default().into(),
+                ..Meter::default()
+            },
         }
         .validated()
     }

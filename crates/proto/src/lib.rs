@@ -10,6 +10,7 @@ mod fields;
 mod guard;
 mod host;
 mod lease;
+mod meter;
 mod oom;
 mod outlook;
 mod standard;

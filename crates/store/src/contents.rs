@@ -1,7 +1,7 @@
 //! What is stored, as keys and sealed records. It is the same in every kind of store.
 
 use gpulease_core::envelope::{self, Unreadable};
-use gpulease_core::{KnownNode, Lease, LeaseId, NodeName, TokenInfo};
+use gpulease_core::{DayTotal, KnownNode, Lease, LeaseId, NodeName, TokenInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::{FORMAT_VERSION, Problem, Records};
@@ -25,6 +25,7 @@ pub struct Contents {
     /// Each with its number in order of arrival.
     pub leases: Vec<(u64, Lease)>,
     pub nodes: Vec<KnownNode>,
+    pub totals: Vec<(u64, DayTotal)>,
     pub tokens: Vec<StoredToken>,
     pub authority: Option<Authority>,
 }
@@ -49,6 +50,10 @@ impl Change {
         Change::new(format!("node/{name}"), record)
     }
 
+    pub fn total(number: u64, record: Option<&DayTotal>) -> Change {
+        Change::new(format!("total/{number}"), record.map(|record| (number, record)))
+    }
+
     pub fn token(id: &str, record: Option<&StoredToken>) -> Change {
         Change::new(format!("token/{id}"), record)
     }
@@ -70,6 +75,7 @@ impl Contents {
         match key.split_once('/') {
             Some(("lease", _)) => self.leases.push(unseal(&what, sealed)?),
             Some(("node", _)) => self.nodes.push(unseal(&what, sealed)?),
+            Some(("total", _)) => self.totals.push(unseal(&what, sealed)?),
             Some(("token", _)) => self.tokens.push(unseal(&what, sealed)?),
             Some(("authority", _)) => self.authority = Some(unseal(&what, sealed)?),
             _ => {

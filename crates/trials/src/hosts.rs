@@ -225,7 +225,7 @@ impl World {
         let processes = self.jobs.iter().filter(|job| job.id == id).flat_map(|job| &job.processes);
         let seen =
             processes.filter(|own| own.0 == host && (own.2 > Mib::ZERO || !self.breaks(Sabotage::ShallowCensus)));
-        seen.map(|own| Member { process: own.1, carrier: false }).collect()
+        seen.map(|own| Member { process: own.1, carrier: false, contained: false }).collect()
     }
 
     /// The figures are those of the moment at which it begins, however long it takes.

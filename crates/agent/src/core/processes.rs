@@ -170,8 +170,12 @@ impl<J: Journal> Core<J> {
             };
             let owner = stay.tenancy.signals_as();
             for &signal in signals {
-                let targets = job.iter().filter(|process| !stay.guests.contains(process));
-                self.actions.extend(targets.map(|&process| Action::Signal { process, owner, signal }));
+                let targets = members.iter().filter(|it| !it.carrier && !stay.guests.contains(&it.process));
+                self.actions.extend(targets.map(|it| Action::Signal {
+                    process: it.process,
+                    owner: if it.contained { 0 } else { owner },
+                    signal,
+                }));
             }
             next_census = if now >= stop.kill_at { now + KILL_MARGIN } else { stop.kill_at.min(next_census) };
             stay.next_census = Some(next_census);
@@ -180,6 +184,10 @@ impl<J: Journal> Core<J> {
             return;
         }
         stay.tenancy.attached.retain(|process| job.contains(process));
+        // A container is the job itself and not something that it left behind, so it never lingers out.
+        let container = members.iter().find(|member| member.contained).map(|member| member.process);
+        let container = container.filter(|process| !stay.tenancy.attached.contains(process));
+        stay.tenancy.attached.extend(container);
         if stay.is_reserved() && !stay.expired && stay.stop.is_none() && job.is_empty() {
             stay.unverified = false;
             stay.tenancy.others.clear();

@@ -132,6 +132,14 @@ impl<J: Journal> Core<J> {
         }
     }
 
+    pub fn on_refusals(&mut self, id: LeaseId, count: u64) {
+        if let Some(stay) = self.stays.get_mut(&id).filter(|stay| stay.is_held() && stay.tenancy.lease.refusals < count)
+        {
+            stay.tenancy.lease.refusals = count;
+            self.publish(id);
+        }
+    }
+
     /// The wrapper is about to return. `leftovers` is `None` if it has no descendant, and otherwise holds those of
     /// them that a census could not see.
     pub fn on_finish(&mut self, id: LeaseId, finish: Finish, leftovers: Option<Vec<ProcessId>>, now: Now) {

@@ -4,6 +4,7 @@ mod verdict;
 
 use std::fmt;
 
+use crate::Lease;
 use crate::text::{count, ordinal};
 use crate::{
     DeviceSelector, DeviceStatus, Invalid, Memory, Mib, NodeName, Obstacle, Refusal, Request, Seat, Wait, WallTime,
@@ -146,6 +147,35 @@ pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Mes
         .chain(wait.elsewhere.iter().map(|(node, room)| format!("host {node} has {room} available")))
         .collect();
     Message { hint: (!hints.is_empty()).then(|| hints.join("; ")), ..message }
+}
+
+pub const SUSPENDED: &str = "its command is suspended";
+
+/// Why a request waits, in a few words for a table.
+pub fn obstacle(wait: &Wait) -> String {
+    let host = wait.node.as_ref().map(|node| format!("{node}:")).unwrap_or("GPU ".to_owned());
+    match (wait.obstacle, wait.closest.last()) {
+        (Obstacle::Quota, _) => wait.quota.clone().unwrap_or("a quota is used up".to_owned()),
+        (Obstacle::Preempting, _) => "others are being stopped for it".to_owned(),
+        (Obstacle::Stale, _) => "the driver is not answering".to_owned(),
+        (Obstacle::Down, _) => "its host is down".to_owned(),
+        (Obstacle::NoCoordinator, _) => "its host has no coordinator".to_owned(),
+        (Obstacle::Unavailable, _) | (_, None) => "too few cards in service".to_owned(),
+        (Obstacle::Outside, Some(card)) => format!("outside use of {host}{}", card.device.label()),
+        (Obstacle::Reservation, Some(card)) => format!("{host}{} is{}", card.device.label(), kept(card)),
+        (Obstacle::Room, Some(_)) if wait.memory == Memory::All => "too few empty cards".to_owned(),
+        (Obstacle::Room, Some(card)) => format!("{host}{} has only {}", card.device.label(), card.available),
+    }
+}
+
+/// `0,1`, or with hosts `a:0,1 b:3`.
+pub fn cards_of(lease: &Lease, named_hosts: bool) -> String {
+    let on_node = |seats: &[&Seat]| {
+        let indices = seats.iter().map(|seat| seat.label()).collect::<Vec<_>>().join(",");
+        if named_hosts { format!("{}:{indices}", seats[0].node) } else { indices }
+    };
+    let held: Vec<_> = lease.seats.iter().filter(|seat| !seat.freed || !lease.holds_memory()).collect();
+    held.chunk_by(|a, b| a.node == b.node).map(on_node).collect::<Vec<_>>().join(" ")
 }
 
 /// `waiting for 8 GiB (2nd in line)`.

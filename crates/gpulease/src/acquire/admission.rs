@@ -13,7 +13,7 @@ use super::budget::Enforcement;
 use super::keeper::Keeper;
 use super::link::{Event, Link};
 use super::progress::{self, Progress};
-use super::{Wrapper, environment, refused, until};
+use super::{Wrapper, refused, until};
 use crate::connect::check_simulated;
 use crate::exit::Failure;
 
@@ -112,15 +112,7 @@ impl Wrapper<'_> {
                     self.request = lease.ticket.request.clone();
                     let keeper = (!self.args.no_guard).then(|| Keeper::start(&self.site.base, lease, &grant.totals));
                     let mut enforcement = Enforcement::new(keeper, self.voice);
-                    let (keeper, uuids) = (enforcement.keeper.as_ref(), self.args.uuids);
-                    let child = self.fork(environment::for_grant(
-                        self.site,
-                        self.inherited,
-                        link.id(),
-                        &grant,
-                        keeper,
-                        uuids,
-                    )?)?;
+                    let child = self.fork(self.launch_in(link, &grant, enforcement.keeper.as_ref())?)?;
                     enforcement.introduce(link);
                     link.attach(granted.insert(Prepared { child, grant, enforcement }).child.process)?;
                 }

@@ -2,7 +2,8 @@
 
 use gpulease_core::hold::{Budget, FromWrapper, Limits, Measured, Overuse, ToWrapper};
 use gpulease_core::wording::{self, Message};
-use gpulease_core::{Lease, Mib, Oom, format_duration};
+use gpulease_core::{Lease, Mib, Oom, Tick, format_duration};
+use std::time::Duration;
 
 use super::keeper::Keeper;
 use super::link::{Event, Link};
@@ -10,7 +11,11 @@ use crate::output::Voice;
 
 const NOT_LOADED: &str = "its GPU processes did not load the guard";
 
+/// A job that retries may be refused hundreds of times a second, and each count that is sent is stored.
+const COUNT_EVERY: Duration = Duration::from_millis(500);
+
 pub struct Enforcement {
+    counted_at: Tick,
     pub keeper: Option<Keeper>,
     unguarded: Option<String>,
     voice: Voice,
@@ -37,7 +42,7 @@ impl Enforcement {
             }
             None => (None, Some("--no-guard was given".to_owned())),
         };
-        Enforcement { keeper, unguarded, voice, revision: 0, overuse: None }
+        Enforcement { keeper, unguarded, voice, revision: 0, overuse: None, counted_at: Tick::default() }
     }
 
     /// What each new stream must be told.
@@ -96,6 +101,11 @@ impl Enforcement {
 
     fn on_measured(&mut self, measured: Measured, link: &mut Link<'_>) {
         let Some(keeper) = &mut self.keeper else { return };
+
+        if gpulease_host::now().tick.since(self.counted_at) >= COUNT_EVERY {
+            self.counted_at = gpulease_host::now().tick;
+            link.set_refusals(keeper.refusals());
+        }
         let in_use = measured.seats.iter().any(|seat| seat.used > Some(Mib::ZERO));
         let unguarded = (!keeper.is_loaded() && (in_use || self.unguarded.is_some())).then(|| NOT_LOADED.to_owned());
         keeper.on_measured(measured).into_iter().for_each(|answer| link.send(answer));

@@ -1,47 +1,84 @@
-//! The job's environment. It is built here from typed fields: no path or variable comes from a server.
+//! The job's environment, on the host or in its container. It is built here from typed fields: no path or variable
+//! comes from a server.
 
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
+use gpulease_core::Simulation;
 use gpulease_core::hold::Grant;
-use gpulease_core::{LeaseId, Simulation};
 use gpulease_host::guard;
 use gpulease_host::inherited::Inherited;
 use gpulease_host::process::LEASE_VARIABLE;
 
+use super::Wrapper;
 use super::keeper::Keeper;
+use super::link::Link;
+use crate::container::{Engine, Mount, Run};
 use crate::exit::Failure;
 use crate::simulate;
-use crate::site::{Site, TOKEN_VARIABLE};
+use crate::site::{Site, TOKEN_VARIABLE, unusable};
+
+const LISTS: [&str; 3] = ["LD_PRELOAD", "LD_LIBRARY_PATH", "ASAN_OPTIONS"];
 
 type Variables = Vec<(OsString, OsString)>;
 
-struct Environment(Variables);
+/// What to run.
+pub struct Launch {
+    pub command: Vec<OsString>,
+    pub environment: Variables,
+    /// Set if it starts a container in a lease.
+    pub engine: Option<Engine>,
+}
+
+/// The variables of the job's first process, and the files that it needs.
+struct Environment {
+    variables: Variables,
+    mounts: Vec<Mount>,
+}
 
 impl Environment {
     /// A `gpulease` command inside the job reaches the same server.
-    fn new(site: &Site, inherited: &Inherited, simulation: Option<&Simulation>) -> Result<Environment, Failure> {
-        let mut environment = Environment(inherited.environment.clone());
+    fn inherited(site: &Site, inherited: &Inherited) -> Environment {
+        let mut environment = Environment { variables: inherited.environment.clone(), mounts: Vec::new() };
         // A job never gets a token.
         [TOKEN_VARIABLE, "GPULEASE_TOKEN_FILE", "GPULEASE_COORDINATOR"]
             .iter()
             .for_each(|name| _ = environment.remove(name));
         site.variables().into_iter().for_each(|(name, value)| environment.set(name, value));
+        environment
+    }
+
+    /// Of what a container's command line sets, it starts with the lists that are added to here.
+    fn of_container(run: &Run) -> Environment {
+        let mut variables = run.variables();
+        variables.retain(|(name, value)| !value.is_empty() && LISTS.iter().any(|list| name == list));
+        Environment { variables, mounts: Vec::new() }
+    }
+
+    /// A container has it at the same path.
+    fn needs(&mut self, path: &Path, writable: bool) {
+        self.mounts.push(Mount { source: path.to_owned(), target: path.to_owned(), writable });
+    }
+
+    fn simulate(&mut self, site: &Site, simulation: Option<&Simulation>) -> Result<(), Failure> {
         if let Some(simulation) = simulation {
             let stand_ins = simulate::install(&site.base, simulation)?;
-            environment.set("GPULEASE_SIMULATE", simulation.cards.to_string());
-            environment.set(gpulease_sim::DIR_VARIABLE, stand_ins.world);
-            environment.prepend("LD_LIBRARY_PATH", stand_ins.libraries.as_os_str());
+            self.needs(&stand_ins.libraries, false);
+            self.needs(&stand_ins.world, true);
+            self.set("GPULEASE_SIMULATE", simulation.cards.to_string());
+            self.set(gpulease_sim::DIR_VARIABLE, stand_ins.world);
+            self.prepend("LD_LIBRARY_PATH", stand_ins.libraries.as_os_str());
         }
-        Ok(environment)
+        Ok(())
     }
 
     fn remove(&mut self, name: &str) -> Option<OsString> {
-        self.0.extract_if(.., |(own, _)| own == name).map(|(_, value)| value).last()
+        self.variables.extract_if(.., |(own, _)| own == name).map(|(_, value)| value).last()
     }
 
     fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.remove(name);
-        self.0.push((name.into(), value.into()));
+        self.variables.push((name.into(), value.into()));
     }
 
     /// With no keeper, it takes away an outer lease's guard.
@@ -52,7 +89,7 @@ impl Environment {
         }
         self.remove(&variable);
         if let Some(keeper) = keeper {
-            self.set(&variable, keeper.path());
+            self.set(&variable, &keeper.file.path);
             // AddressSanitizer refuses to start behind any preloaded library unless it is told that this is meant.
             self.prepend("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
         }
@@ -64,38 +101,69 @@ impl Environment {
     }
 }
 
-/// `uuids` asks for UUIDs even where indices would be safe.
-pub fn for_grant(
-    site: &Site,
-    inherited: &Inherited,
-    lease: LeaseId,
-    grant: &Grant,
-    keeper: Option<&Keeper>,
-    uuids: bool,
-) -> Result<Variables, Failure> {
-    let mut environment = Environment::new(site, inherited, grant.simulation.as_ref())?;
-    let by_uuid = grant.seats.iter().map(|seat| seat.uuid.to_string()).collect::<Vec<_>>().join(",");
-    let by_index = grant.cuda_indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-    let other_view =
-        grant.simulation.is_none() && gpulease_host::accessible_gpus().is_some_and(|own| own != grant.host_gpus);
-    let under_mps = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some();
-    let indices_mislead = grant.cuda_indices.len() != grant.seats.len() || other_view || under_mps;
-    let budget = grant.seats.iter().map(|seat| seat.budget).min().unwrap_or_default();
-    environment.set("CUDA_VISIBLE_DEVICES", if uuids || indices_mislead { &by_uuid } else { &by_index });
-    environment.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-    environment.set(LEASE_VARIABLE, lease.as_str());
-    environment.set("GPULEASE_MEM_MIB", budget.0.to_string());
-    environment.set("GPULEASE_GPU_UUIDS", by_uuid);
-    environment.set_guard(keeper);
-    Ok(environment.0)
-}
-
-pub fn without_gpu(site: &Site, inherited: &Inherited) -> Result<Variables, Failure> {
-    let mut environment = Environment::new(site, inherited, site.simulation().as_ref())?;
-    environment.set("CUDA_VISIBLE_DEVICES", "");
-    environment.set_guard(None);
-    for name in [LEASE_VARIABLE, "GPULEASE_MEM_MIB", "GPULEASE_GPU_UUIDS"] {
-        environment.remove(name);
+impl Wrapper<'_> {
+    fn environment(&self, run: Option<&Run>) -> Environment {
+        run.map_or_else(|| Environment::inherited(self.site, self.inherited), Environment::of_container)
     }
-    Ok(environment.0)
+
+    /// An engine's own command gets neither the guard nor the lease's name, since what it starts may outlive the job.
+    fn launch(&self, job: Environment, run: Option<&Run>, cards: &[String], engine: Option<Engine>) -> Launch {
+        let Some(run) = run else {
+            return Launch { command: self.args.command.clone(), environment: job.variables, engine };
+        };
+        let mut environment = self.environment(None);
+        environment.set_guard(None);
+        environment.remove(LEASE_VARIABLE);
+        Launch {
+            command: run.confined(cards, &job.variables, &job.mounts, engine.as_ref().map(Engine::label)),
+            environment: environment.variables,
+            engine,
+        }
+    }
+
+    pub(super) fn launch_in(&self, link: &Link<'_>, grant: &Grant, keeper: Option<&Keeper>) -> Result<Launch, Failure> {
+        let run = Run::parse(&self.args.command);
+        let mut job = self.environment(run.as_ref());
+        job.simulate(self.site, grant.simulation.as_ref())?;
+        let mut cards: Vec<String> = grant.seats.iter().map(|seat| seat.uuid.to_string()).collect();
+        let by_index = grant.cuda_indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let other_view =
+            grant.simulation.is_none() && gpulease_host::accessible_gpus().is_some_and(|own| own != grant.host_gpus);
+        let under_mps = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some();
+        let indices_mislead = grant.cuda_indices.len() != grant.seats.len() || other_view || under_mps || run.is_some();
+        let budget = grant.seats.iter().map(|seat| seat.budget).min().unwrap_or_default();
+
+        job.set("CUDA_VISIBLE_DEVICES", if self.args.uuids || indices_mislead { cards.join(",") } else { by_index });
+        job.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+        job.set(LEASE_VARIABLE, link.id().as_str());
+        job.set("GPULEASE_MEM_MIB", budget.0.to_string());
+        job.set("GPULEASE_GPU_UUIDS", cards.join(","));
+        job.set_guard(keeper);
+
+        let engine = run
+            .as_ref()
+            .map(|run| Engine::new(&run.engine, &self.site.base, link.id(), link.guest))
+            .transpose()
+            .map_err(unusable)?;
+        job.mounts.extend(engine.as_ref().map(Engine::mount));
+        if let Some(keeper) = keeper.filter(|_| run.is_some()) {
+            Path::new(&keeper.preload).ancestors().nth(2).into_iter().for_each(|libraries| job.needs(libraries, false));
+            keeper.file.open_to_containers().map_err(unusable)?.iter().for_each(|path| job.needs(path, true));
+        }
+        // An engine knows nothing of simulated cards.
+        cards.retain(|_| grant.simulation.is_none());
+        Ok(self.launch(job, run.as_ref(), &cards, engine))
+    }
+
+    pub(super) fn launch_without_gpu(&self) -> Result<Launch, Failure> {
+        let run = Run::parse(&self.args.command);
+        let mut job = self.environment(run.as_ref());
+        job.simulate(self.site, self.site.simulation().as_ref())?;
+        job.set("CUDA_VISIBLE_DEVICES", "");
+        job.set_guard(None);
+        for name in [LEASE_VARIABLE, "GPULEASE_MEM_MIB", "GPULEASE_GPU_UUIDS"] {
+            job.remove(name);
+        }
+        Ok(self.launch(job, run.as_ref(), &[], None))
+    }
 }

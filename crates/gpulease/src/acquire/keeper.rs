@@ -22,7 +22,7 @@ const RECOVERED_AFTER: Duration = Duration::from_secs(30);
 const CORE_DUMP: Duration = Duration::from_secs(90);
 
 pub struct Keeper {
-    file: CounterFile,
+    pub file: CounterFile,
     bell: pipe::Receiver,
     /// The guard's entry for `LD_PRELOAD`.
     pub preload: OsString,
@@ -80,10 +80,6 @@ impl Keeper {
         })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.file.path
-    }
-
     fn counters(&self) -> Counters {
         self.file.counters
     }
@@ -96,6 +92,10 @@ impl Keeper {
     /// Whether any process of the job has used CUDA through the guard.
     pub fn is_loaded(&self) -> bool {
         self.counters().cells(0).next().is_some()
+    }
+
+    pub fn refusals(&self) -> u64 {
+        self.counters().header.refusals.load(SeqCst)
     }
 
     pub fn limits(&self) -> Vec<Mib> {
@@ -223,7 +223,7 @@ impl Keeper {
     }
 
     fn note_blame(&mut self, measures: Vec<Measure>) {
-        let refusals = self.counters().header.refusals.load(SeqCst);
+        let refusals = self.refusals();
         if self.blame.1.is_empty() || refusals != self.blame.0 {
             self.blame = (refusals, measures);
         }

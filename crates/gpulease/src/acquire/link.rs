@@ -229,6 +229,12 @@ impl<'a> Link<'a> {
         self.tenancy.lease.unguarded = why;
     }
 
+    pub fn set_refusals(&mut self, count: u64) {
+        if std::mem::replace(&mut self.tenancy.lease.refusals, count) != count {
+            self.send(FromWrapper::Refusals(count));
+        }
+    }
+
     pub fn set_budgets(&mut self, budgets: Vec<Mib>, memory: Option<Memory>) {
         let (before, lease) = (self.tenancy.lease.clone(), &mut self.tenancy.lease);
         lease.set_budgets(budgets);

@@ -2,6 +2,7 @@
 
 mod admission;
 mod budget;
+mod contained;
 pub mod dry_run;
 mod environment;
 mod keeper;
@@ -11,7 +12,6 @@ pub mod progress;
 pub mod request;
 mod supervise;
 
-use std::ffi::OsString;
 use std::time::Duration;
 
 use gpulease_core::hold::Finish;
@@ -24,10 +24,12 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
 use crate::cli::{AcquireArgs, ExecArgs, JobArgs};
+use crate::container::{Engine, Run};
 use crate::exit::{self, Exit, Failure};
 use crate::output::Voice;
 use crate::site::Site;
 use admission::Admission;
+use environment::Launch;
 use link::Link;
 pub use link::new_id;
 use outcome::{Outcome, ResultFile};
@@ -43,6 +45,8 @@ struct Wrapper<'a> {
     inherited: &'a Inherited,
     voice: Voice,
     signals: Signals,
+    /// Set once the job has been forked, if it is a container.
+    engine: Option<Engine>,
 }
 
 pub struct Signals(pipe::Receiver);
@@ -94,8 +98,9 @@ impl<'a> Wrapper<'a> {
             )
             .into());
         }
+        Run::parse(&args.command).map(|run| run.check()).transpose()?;
         let (voice, signals) = (Voice { quiet: args.quiet }, Signals::take_over(inherited)?);
-        Ok(Wrapper { args, patience: None, or_cpu: false, request, site, inherited, voice, signals })
+        Ok(Wrapper { args, patience: None, or_cpu: false, request, site, inherited, voice, signals, engine: None })
     }
 
     /// With `joined`, the command runs in that lease and no new one is taken.
@@ -130,7 +135,7 @@ impl<'a> Wrapper<'a> {
             {
                 link.finish(Finish::plain(EndReason::Cancelled)).await;
                 self.voice.say(on_cpu(&failure));
-                let child = self.fork(environment::without_gpu(self.site, self.inherited)?)?;
+                let child = self.fork(self.launch_without_gpu()?)?;
                 return Ok(self.supervise(child, None).await);
             }
             Err(failure) if failure.code == exit::FAILED => (EndReason::Failed, Outcome::failed(failure)),
@@ -141,9 +146,10 @@ impl<'a> Wrapper<'a> {
     }
 
     /// From here on every signal is the job's.
-    fn fork(&self, environment: Vec<(OsString, OsString)>) -> Result<Gated, Failure> {
+    fn fork(&mut self, Launch { command, environment, engine }: Launch) -> Result<Gated, Failure> {
         SignalSet::all().block();
-        Gated::fork(&self.args.command, environment, self.inherited)
+        self.engine = engine;
+        Gated::fork(&command, environment, self.inherited)
             .map_err(|error| Failure::failed(format!("cannot start the job: {error}")))
     }
 }

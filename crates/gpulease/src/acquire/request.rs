@@ -10,6 +10,7 @@ use gpulease_core::{DeviceSelector, Invalid, MAX_LABEL_BYTES, Memory, Mib, Reque
 use gpulease_host::process::LEASE_VARIABLE;
 
 use crate::cli::{RequestArgs, Wanted};
+use crate::container::Run;
 use crate::exit::{CANNOT_RUN, Failure, NOT_FOUND};
 
 const SCRIPT_ENDINGS: [&str; 9] = [".py", ".sh", ".jl", ".R", ".js", ".rb", ".pl", ".lua", ".ipynb"];
@@ -46,6 +47,9 @@ pub fn build(args: &RequestArgs, command: &[OsString]) -> Result<Request, Invali
 
 /// The program's and the script's base names. Other arguments may hold secrets, and never leave this process.
 fn default_name(command: &[OsString]) -> String {
+    if let Some(run) = Run::parse(command) {
+        return clean(&run.name(), MAX_LABEL_BYTES);
+    }
     let base = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
     let Some(program) = words.first().map(|program| base(program)) else { return String::new() };

@@ -13,6 +13,7 @@ use gpulease_host::{inherited, membership, own_uid};
 use tokio::time::{Instant, timeout_at};
 
 use super::budget::Enforcement;
+use super::contained::{Contained, ENGINE_MARGIN};
 use super::keeper::Keeper;
 use super::link::{Event, Link};
 use super::outcome::Outcome;
@@ -33,6 +34,7 @@ struct Job {
     /// The job has stopped, and the wrapper has yet to.
     stopped_by: Option<i32>,
     exit: Option<Exit>,
+    container: Option<Contained>,
 }
 
 fn instant(tick: Tick) -> Instant {
@@ -89,6 +91,7 @@ impl Wrapper<'_> {
             stopping: None,
             stopped_by: None,
             exit: None,
+            container: self.engine.take().map(|engine| Contained::new(engine, self.request.grace)),
         };
         let launched = child.open();
         inherited::let_go_of_pipes();
@@ -96,7 +99,10 @@ impl Wrapper<'_> {
 
         let exit = self.follow(&mut job, &mut held).await;
         job.witness.dismiss();
-        let leftovers = self.await_stragglers(&mut job).await;
+        let leftovers = match (&mut job.container, &held) {
+            (Some(container), Some((link, _))) => container.conclude(link.id()).await,
+            _ => self.await_stragglers(&mut job).await,
+        };
         let reason = job.stopping.unwrap_or(EndReason::Exited);
         let mut outcome = match launched {
             Err(error) => Outcome::failed(request::cannot_run(&self.args.command[0], &error)),
@@ -118,7 +124,11 @@ impl Wrapper<'_> {
             };
             self.conclude(link, &enforcement, finish, &mut outcome).await;
             if !leftovers.is_empty() {
-                self.voice.say(self.left_behind(link, &leftovers));
+                self.voice.say(if job.container.is_some() {
+                    detached(link)
+                } else {
+                    self.left_behind(link, &leftovers)
+                });
             }
         }
         outcome
@@ -144,6 +154,7 @@ impl Wrapper<'_> {
         let alone = finish.leftovers.is_empty();
         (finish.oom, finish.peaks) = (oom.clone(), enforcement.keeper.as_ref().map(Keeper::peaks).unwrap_or_default());
         lease.raise_peaks(finish.peaks.clone());
+        enforcement.keeper.iter().for_each(|keeper| link.set_refusals(keeper.refusals()));
         enforcement.keeper.iter().filter(|_| alone).for_each(Keeper::close);
 
         lease.raise_peaks(link.finish(finish).await.map(|closed| closed.peak));
@@ -166,7 +177,11 @@ impl Wrapper<'_> {
                 received = self.signals.next() => match received.signal {
                     libc::SIGCHLD => _ = job.reap(),
                     signal if signal == release_signal().as_raw() => self.stop(job, EndReason::Released),
-                    _ => job.witness.forward(received),
+                    signal => {
+                        job.witness.forward(received);
+                        let cancels = self.inherited.is_fatal(signal) && signal != libc::SIGQUIT;
+                        job.container.iter_mut().filter(|_| cancels).for_each(Contained::cancel);
+                    }
                 },
                 () = until(job.deadline.map(instant)) => match job.stopping {
                     None => self.stop(job, EndReason::TimeLimit),
@@ -214,8 +229,12 @@ impl Wrapper<'_> {
             "{cause}; stopping it (TERM now, KILL in {})",
             format_duration(self.request.grace)
         )));
-        (job.stopping, job.deadline) = (Some(reason), Some(gpulease_host::now().tick + self.request.grace));
-        job.signal_all(&[Signal::TERM, Signal::CONT]);
+        let margin = if job.container.is_some() { ENGINE_MARGIN } else { Duration::ZERO };
+        (job.stopping, job.deadline) = (Some(reason), Some(gpulease_host::now().tick + self.request.grace + margin));
+        match &mut job.container {
+            Some(container) => container.stop(job.process.pid),
+            None => job.signal_all(&[Signal::TERM, Signal::CONT]),
+        }
     }
 
     /// What the command has left running. A job that is being stopped gets the rest of its grace period, then KILL.
@@ -248,4 +267,9 @@ impl Wrapper<'_> {
             .details(vec![format!("Lease {id} lasts until they exit, or have held no GPU memory for {linger}.")])
             .hint(format!("`gpulease release {id}` stops them"))
     }
+}
+
+fn detached(link: &Link<'_>) -> Message {
+    Message::new(format!("a container runs on in lease {}, which lasts for as long as it does.", link.id()))
+        .hint(format!("`gpulease release {}` stops it", link.id()))
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 use gpulease_core::{DeviceSelector, Mib, NodeName, parse_duration};
 
@@ -29,6 +30,14 @@ pub struct CoordinatingArgs {
     /// Serve gRPC over TLS here [default: 0.0.0.0:7460 for `coordinator`, and no port for `serve`]
     #[arg(long, env = "GPULEASE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
+
+    /// Serve the dashboard and /metrics here, with TLS unless it is a loopback address. A bare port is on loopback
+    #[arg(long, env = "GPULEASE_HTTP", value_name = "ADDR")]
+    pub http: Option<String>,
+
+    /// Let anyone who can reach --http read it, with no viewer's token
+    #[arg(long, env = "GPULEASE_HTTP_NO_TOKEN", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub http_no_token: Option<bool>,
 
     /// How long a request waits, for each GPU that it asks for, before cards are cleared for it [default: 30m]
     #[arg(long, env = "GPULEASE_RESERVE_AFTER", value_name = "D", value_parser = parse_duration)]

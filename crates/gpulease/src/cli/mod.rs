@@ -3,6 +3,8 @@
 mod admin;
 mod daemons;
 mod leases;
+mod looking;
+pub mod manual;
 
 use std::error::Error as _;
 use std::path::PathBuf;
@@ -17,6 +19,7 @@ use crate::exit::{Failure, USAGE};
 pub use admin::*;
 pub use daemons::*;
 pub use leases::*;
+pub use looking::*;
 
 /// Share GPUs without running out of memory.
 #[derive(Parser)]
@@ -41,6 +44,12 @@ pub enum Command {
     Exec(ExecArgs),
     /// Show the cards, who holds what, and who waits
     Status(StatusArgs),
+    /// Watch the cards, the leases and the queue, live
+    Top(TopArgs),
+    /// List the leases that have ended: wait, peak and ending
+    History(HistoryArgs),
+    /// Sum the GiB-hours that were leased and used, and name the leases that wasted most
+    Report(ReportArgs),
     /// End leases, stopping their jobs
     Release(ReleaseArgs),
     /// Start reserved leases' TTLs afresh
@@ -76,6 +85,15 @@ pub enum Command {
     Backup(BackupArgs),
     /// Fill an empty state folder, or etcd, from a backup
     Restore(RestoreArgs),
+    /// Print the script that completes gpulease's commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the command reference as Markdown.
+    #[command(hide = true)]
+    Manual {
+        /// Write man pages to this folder instead.
+        #[arg(long, value_name = "DIR")]
+        man: Option<PathBuf>,
+    },
 }
 
 const EXIT_STATUS: &str = "\

@@ -68,6 +68,9 @@ pub struct Config {
     #[serde(alias = "node_name")]
     node_name: Option<Parsed<NodeName>>,
     listen: Option<String>,
+    http: Option<String>,
+    #[serde(alias = "http_no_token")]
+    http_no_token: Option<bool>,
     #[serde(alias = "tls_names")]
     tls_names: Option<List<String>>,
     #[serde(alias = "tls_cert")]
@@ -234,6 +237,8 @@ impl Config {
         or(&mut host.unified_memory, self.unified_memory.map(|size| size.0));
         or_list(&mut host.fatal_xids, self.fatal_xids);
         or(&mut coordinating.listen, self.listen);
+        or(&mut coordinating.http, self.http);
+        or(&mut coordinating.http_no_token, self.http_no_token);
         or_list(&mut coordinating.tls_names, self.tls_names);
         or(&mut coordinating.tls_cert, self.tls_cert);
         or(&mut coordinating.tls_key, self.tls_key);

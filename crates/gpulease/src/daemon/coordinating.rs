@@ -7,17 +7,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gpulease_coordinator::{Certificates, Coordinator, Gate, new_authority};
-use gpulease_core::text::quoted;
+
 use gpulease_core::{Invalid, NodeName, Policy, Role};
 use gpulease_host::own_uid;
 use gpulease_store::{Change, Contents, Store, StoreError};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
+use super::ports::Ports;
 use super::{cannot_start, trusted};
 use crate::cli::CoordinatingArgs;
 use crate::exit::Failure;
@@ -62,9 +63,7 @@ impl From<Stopped> for Failure {
 /// Tries the port and the certificates, and takes the state folder's lock.
 pub async fn check(args: &CoordinatingArgs, state_dir: &Path) -> Result<File, Failure> {
     site_certificates(args)?;
-    if let Some(address) = &args.listen {
-        Certificates::issue(&new_authority()?, names(args, &bind(address).await?))?;
-    }
+    Certificates::issue(&new_authority()?, Ports::bind(args).await?.names(args))?;
     gpulease_store::lock(state_dir).map_err(|problem| store_failure(StoreError::in_folder(state_dir, problem)))
 }
 
@@ -78,14 +77,12 @@ pub async fn start(
 ) -> Result<(Coordinator, impl Future<Output = Stopped> + use<>), Stopped> {
     let of_site = site_certificates(args)?;
 
-    let port = match &args.listen {
-        Some(address) => Some(bind(address).await?),
-        None => None,
-    };
+    let ports = Ports::bind(args).await?;
     own_node.map(|node| follow_rename(&mut store, &mut contents, state_dir, node)).transpose()?;
-    let certificates = match (&port, of_site) {
-        (Some(port), None) => Some(own_certificates(&mut store, &contents, names(args, port))?),
-        (port, of_site) => of_site.filter(|_| port.is_some()),
+    let certificates = match of_site {
+        _ if ports.grpc.is_none() && ports.http.is_none() => None,
+        None => Some(own_certificates(&mut store, &contents, ports.names(args))?),
+        of_site => of_site,
     };
     let policy = policies.borrow_and_update().clone();
     let (coordinator, store_error) =
@@ -97,8 +94,15 @@ pub async fn start(
             follower.set_policy(policies.borrow_and_update().clone());
         }
     });
+    if let Some(port) = ports.http {
+        let (address, needs_token) = (port.local_addr().map_err(cannot_start)?, args.http_no_token != Some(true));
+        let tls = certificates.as_ref().filter(|_| !address.ip().to_canonical().is_loopback());
+        tokio::spawn(gpulease_web::serve(coordinator.clone(), port, tls, needs_token).map_err(cannot_start)?);
+        let url = format!("{}://{address}/", if tls.is_some() { "https" } else { "http" });
+        tracing::info!(%url, needs_token, "the dashboard is up");
+    }
     let mut serving = None;
-    if let Some((port, certificates)) = port.zip(certificates) {
+    if let Some((port, certificates)) = ports.grpc.zip(certificates) {
         let address = port.local_addr().map_err(cannot_start)?;
         serving = Some(coordinator.listen(port, &certificates).await.map_err(cannot_start)?);
         tracing::info!(%address, state = %state_dir.display(), "listening with TLS");
@@ -111,26 +115,6 @@ pub async fn start(
         }
     };
     Ok((coordinator, failed))
-}
-
-/// `PORT` and `:PORT` mean every IPv4 address.
-async fn bind(address: &str) -> Result<TcpListener, Failure> {
-    let full = address
-        .trim()
-        .trim_start_matches(':')
-        .parse::<u16>()
-        .map_or(address.trim().to_owned(), |port| format!("0.0.0.0:{port}"));
-    TcpListener::bind(&full).await.map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidInput => Invalid::new(
-            format!("--listen: {} is not an address", quoted(address)),
-            "write ADDRESS:PORT, such as 0.0.0.0:7460",
-        )
-        .into(),
-        io::ErrorKind::AddrInUse => Failure::failed(format!("cannot listen on {full}: the port is in use"))
-            .hint("stop what has it, or give --listen another"),
-        _ => Failure::failed(format!("cannot listen on {full}: {error}"))
-            .hint("give --listen one of this host's addresses, and a port above 1023"),
-    })
 }
 
 fn site_certificates(args: &CoordinatingArgs) -> Result<Option<Certificates>, Invalid> {
@@ -147,28 +131,6 @@ fn site_certificates(args: &CoordinatingArgs) -> Result<Option<Certificates>, In
             "give all three, or none to use gpulease's own CA",
         )),
     }
-}
-
-/// All by which a stock client may reach this host.
-fn names(args: &CoordinatingArgs, port: &TcpListener) -> Vec<String> {
-    let interfaces = if_addrs::get_if_addrs().into_iter().flatten().map(|interface| interface.ip());
-    let addresses = interfaces.chain(port.local_addr().map(|address| address.ip())).map(|address| address.to_string());
-    let listened = args
-        .listen
-        .iter()
-        .filter_map(|address| address.trim().rsplit_once(':'))
-        .map(|(host, _)| host.trim_matches(['[', ']']).to_owned());
-    let hosts = ["localhost".to_owned(), "127.0.0.1".to_owned(), gpulease_host::host_name().to_string()];
-    let mut names: Vec<String> = hosts
-        .into_iter()
-        .chain(addresses)
-        .chain(listened)
-        .chain(args.tls_names.iter().cloned())
-        .filter(|name| !name.is_empty())
-        .collect();
-    names.sort();
-    names.dedup();
-    names
 }
 
 fn own_certificates(store: &mut Store, contents: &Contents, names: Vec<String>) -> Result<Certificates, Stopped> {

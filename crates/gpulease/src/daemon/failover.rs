@@ -49,6 +49,7 @@ pub async fn run(etcd: Etcd, args: CoordinatingArgs, policies: watch::Receiver<P
         Ok(held) => held,
         Err(failure) => return failure,
     };
+    super::announce_ready();
     let (failed, failure) = oneshot::channel();
     std::thread::spawn(move || {
         loop {

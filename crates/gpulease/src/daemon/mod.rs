@@ -5,6 +5,7 @@ mod coordinating;
 mod failover;
 mod hosting;
 mod listener;
+mod ports;
 mod reloading;
 
 use std::convert::Infallible;
@@ -91,6 +92,11 @@ fn asked_to_exit() -> Result<impl Future<Output = ()>, Failure> {
     })
 }
 
+/// Tells systemd, if that is what started this process.
+fn announce_ready() {
+    sd_notify::notify(&[sd_notify::NotifyState::Ready]).ok();
+}
+
 /// A caller that the kernel or this process vouches for.
 fn trusted(name: &str, role: Role) -> Caller {
     Caller::Token(TokenInfo { id: String::new(), name: name.into(), role, node: None, created_at: WallTime::default() })
@@ -115,6 +121,7 @@ pub async fn coordinator(mut args: CoordinatorArgs, mut site: SiteArgs) -> Resul
     failover::check_not_etcds(&state_dir)?;
     let opened = Store::open(&state_dir).map_err(store_failure)?;
     let (coordinator, failed) = coordinating::start(opened, &args.coordinating, policies, &state_dir, None).await?;
+    announce_ready();
     tokio::select! {
         stopped = failed => return Err(stopped.into()),
         () = exit => coordinator.sync().await,
@@ -147,6 +154,7 @@ pub async fn agent(mut args: AgentArgs, mut site: SiteArgs) -> Result<Exit, Fail
     agent.refresh().await;
     let routes = agent.relay(hosting::routes(&agent).await);
     let serving = hosting.serve(&site, &listener, routes, Vec::new())?;
+    announce_ready();
     tokio::select! {
         failure = serving => Err(failure),
         denial = agent.stay_joined(|| cluster.dial()) => Err(Failure::new(FAILED, denial.into())),
@@ -196,6 +204,7 @@ async fn serve_host(mut args: ServeArgs, mut site: SiteArgs) -> Result<Exit, Fai
         coordinator.public_services(hosting::routes(&agent).await),
         vec![0, own_uid()],
     )?;
+    announce_ready();
     if args.background {
         open_log(&site.own_dir()?.join("server.log"))
             .and_then(|log| background::announce_ready(&log))

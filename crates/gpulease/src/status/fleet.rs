@@ -7,7 +7,7 @@ use gpulease_core::{DeviceState, DeviceStatus, Mib, NodeStatus};
 use crate::output::{fit, table};
 
 /// How full a card is, in tenths.
-fn symbol(card: &DeviceStatus) -> char {
+pub fn symbol(card: &DeviceStatus) -> char {
     let taken = (card.capacity - card.available).0 * 10 / card.capacity.0.max(1);
     match taken {
         _ if card.state != DeviceState::Ready => '!',
@@ -17,7 +17,7 @@ fn symbol(card: &DeviceStatus) -> char {
     }
 }
 
-fn size(size: Mib) -> String {
+pub fn size(size: Mib) -> String {
     if size == Mib::ZERO { "-".into() } else { size.to_string() }
 }
 

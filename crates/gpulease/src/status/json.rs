@@ -21,7 +21,7 @@ pub(super) fn status(status: &Status) -> Value {
 fn node(node: &NodeStatus) -> Value {
     json!({
         "name": node.name,
-        "state": if !node.up { "down" } else if node.drained { "drained" } else { "up" },
+        "state": node.state(),
         "simulated": node.simulated,
         "driver_fault": node.driver_fault,
         "devices": node.devices.iter().map(device).collect::<Value>(),
@@ -44,6 +44,7 @@ fn device(card: &DeviceStatus) -> Value {
         "total_mib": card.device.total,
         "capacity_mib": card.capacity,
         "leased_mib": card.leased,
+        "used_mib": card.used,
         "outside_mib": card.outside,
         "available_mib": card.available,
         "reserved_for": card.reserved_for,
@@ -118,6 +119,10 @@ pub fn lease(lease: &Lease) -> Value {
         "expires_at": lease.expires_at.and_then(timestamp),
         "labels": lease.ticket.terms.as_ref().map(|terms| terms.labels.clone()).unwrap_or_default(),
         "unguarded": lease.unguarded,
+        "granted_at": lease.granted_at().and_then(timestamp),
+        "leased_gib_hours": lease.meter.total.leased.gib_hours(),
+        "used_gib_hours": lease.meter.total.used.gib_hours(),
+        "refusals": lease.refusals,
         "ended_at": lease.ended_at.and_then(timestamp),
         "end_reason": lease.end_reason.map(EndReason::as_str),
         "exit_code": exit_code,

@@ -1,8 +1,8 @@
 //! `gpulease status`.
 
-mod fleet;
+pub mod fleet;
 pub mod json;
-mod text;
+pub mod text;
 
 use gpulease_core::hold::HostInfo;
 use gpulease_core::{Lease, NodeStatus, WallTime};

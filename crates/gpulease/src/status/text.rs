@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use anstyle::{AnsiColor, Style};
+use anstyle::Style;
 use gpulease_core::text::count;
 use gpulease_core::wording::{self, short_model};
-use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, Priority, WallTime, format_duration};
+use gpulease_core::{DeviceStatus, Lease, LeaseState, Mib, NodeStatus, Priority, WallTime};
 
 use super::{Status, fleet};
-use crate::output::{fit, table};
+use crate::bar;
+use crate::output::{fit, span, table};
 
 /// With more than this, each host gets one line, and the lists are cut.
 const MOST_NODES: usize = 4;
@@ -19,9 +20,6 @@ const MOST_LEASES: usize = 40;
 const IDLE_SHOWN: Duration = Duration::from_secs(2);
 
 const BAR_CELLS: u64 = 20;
-const LEASED: (char, Style) = ('#', AnsiColor::Cyan.on_default());
-const OUTSIDE: (char, Style) = ('x', AnsiColor::Yellow.on_default());
-const AVAILABLE: (char, Style) = ('.', Style::new().dimmed());
 
 pub(super) fn status(status: &Status) -> String {
     let (mut waiters, holders): (Vec<&Lease>, Vec<&Lease>) =
@@ -81,34 +79,23 @@ fn node(node: &NodeStatus) -> String {
         let model = fit(short_model(&card.device.model), 24);
         let sizes = [card.leased, card.outside, card.available]
             .map(|size| if size == Mib::ZERO { "-".into() } else { size.to_string() });
-        [vec![card.device.label(), model, bar(card, false)], sizes.to_vec()].concat()
+        [vec![card.device.label(), model, bar(card)], sizes.to_vec()].concat()
     };
     let mut rows =
         table(&["GPU", "MODEL", "MEMORY", "># LEASED", ">x OUTSIDE", ">. AVAILABLE"], node.devices.iter().map(row))
             .into_iter();
     lines.extend(rows.next());
     for (card, row) in node.devices.iter().zip(rows) {
-        // Colour goes on after the columns are measured.
-        lines.push(row.replace(&bar(card, false), &bar(card, true)));
+        lines.push(bar::painted(&row, &bar(card)));
         lines.extend(notes_on(card).into_iter().map(|note| format!("     {note}")));
     }
     lines.join("\n")
 }
 
-/// Any part that is more than nothing gets a cell. What is neither used nor available is left blank.
-fn bar(card: &DeviceStatus, coloured: bool) -> String {
-    let whole = card.capacity.max(card.leased + card.outside).0.max(1);
-    let cells = |size: Mib| {
-        (size.0.saturating_mul(BAR_CELLS).saturating_add(whole / 2) / whole).clamp(u64::from(size.0 >= 64), BAR_CELLS)
-    };
-    let outside = cells(card.outside).min(BAR_CELLS - cells(card.leased).min(1));
-    let leased = cells(card.leased).min(BAR_CELLS - outside);
-    let rest = if card.available > Mib::ZERO { AVAILABLE } else { (' ', Style::new()) };
-    let part = |((symbol, style), cells): ((char, Style), u64)| {
-        let text = symbol.to_string().repeat(cells as usize);
-        if coloured { format!("{style}{text}{style:#}") } else { text }
-    };
-    format!("[{}]", [(LEASED, leased), (OUTSIDE, outside), (rest, BAR_CELLS - leased - outside)].map(part).concat())
+/// What is neither taken nor available is left blank.
+fn bar(card: &DeviceStatus) -> String {
+    let rest = if card.available > Mib::ZERO { bar::AVAILABLE } else { ' ' };
+    bar::bar(&[(bar::TAKEN, card.leased), (bar::OUTSIDE, card.outside)], rest, card.capacity, BAR_CELLS)
 }
 
 fn notes_on(card: &DeviceStatus) -> Vec<String> {
@@ -153,35 +140,29 @@ fn name(lease: &Lease) -> String {
         + &if notes.is_empty() { String::new() } else { format!(" ({})", fit(&notes.join(", "), 40)) }
 }
 
-fn span(span: Duration) -> String {
-    format_duration(Duration::from_secs(span.as_secs()))
+/// How long it has held memory, and its limit.
+pub fn age(lease: &Lease, now: WallTime) -> String {
+    span(lease.held(now))
+        + &lease.ticket.request.time_limit.map(|limit| format!("/{}", span(limit))).unwrap_or_default()
 }
 
-/// `0,1`, or with hosts `a:0,1 b:3`.
-fn cards_of(lease: &Lease, named_hosts: bool) -> String {
-    let on_node = |seats: &[gpulease_core::Seat]| {
-        let indices = seats.iter().map(|seat| seat.label()).collect::<Vec<_>>().join(",");
-        if named_hosts { format!("{}:{indices}", seats[0].node) } else { indices }
-    };
-    let held: Vec<_> = lease.seats.iter().filter(|seat| !seat.freed).cloned().collect();
-    fit(&held.chunk_by(|a, b| a.node == b.node).map(on_node).collect::<Vec<_>>().join(" "), 36)
+pub fn idle(lease: &Lease) -> String {
+    lease.idle.filter(|idle| *idle >= IDLE_SHOWN).map_or("-".to_owned(), span)
 }
 
 fn leases(leases: &[&Lease], named_hosts: bool, now: WallTime) -> String {
     let row = |lease: &&Lease| {
         let most =
             |size: fn(&gpulease_core::Seat) -> Mib| lease.seats.iter().map(size).max().unwrap_or_default().to_string();
-        let age = span(now.since(lease.started_at.unwrap_or(lease.ticket.created_at)));
-        let limit = lease.ticket.request.time_limit.map(|limit| format!("/{}", span(limit))).unwrap_or_default();
         vec![
             lease.id().to_string(),
             lease.ticket.owner.name.clone(),
             lease.state.as_str().to_owned(),
-            cards_of(lease, named_hosts),
+            fit(&wording::cards_of(lease, named_hosts), 36),
             most(|seat| seat.budget),
             most(|seat| seat.used),
-            age + &limit,
-            lease.idle.filter(|idle| *idle >= IDLE_SHOWN).map_or("-".to_owned(), span),
+            age(lease, now),
+            idle(lease),
             name(lease),
         ]
     };

@@ -1,0 +1,69 @@
+//! A running job that is a container.
+
+use std::time::Duration;
+
+use gpulease_core::{LeaseId, ProcessId};
+use gpulease_host::process::{self, Info};
+use gpulease_host::{containers, signals};
+use tokio::time::{Instant, sleep};
+
+use crate::container::Engine;
+
+/// How long an engine may take beyond the grace period.
+pub const ENGINE_MARGIN: Duration = Duration::from_secs(5);
+
+pub struct Contained {
+    engine: Engine,
+    grace: Duration,
+    /// The helper that is stopping it, and whether that is to wait for the grace period first.
+    stopper: Option<(ProcessId, bool)>,
+    cancelled: bool,
+}
+
+impl Contained {
+    pub fn new(engine: Engine, grace: Duration) -> Contained {
+        Contained { engine, grace, stopper: None, cancelled: false }
+    }
+
+    fn start_stopper(&mut self, delay: Duration, grace: Duration, command: Option<u32>) {
+        self.dismiss();
+        let stopper = self.engine.stop(delay, grace, command).and_then(process::inspect);
+        (self.stopper, self.cancelled) = (stopper.map(|stopper| (stopper.id, !delay.is_zero())), true);
+    }
+
+    fn dismiss(&mut self) {
+        if let Some((stopper, _)) = self.stopper.take().filter(|(stopper, waits)| *waits && process::is_alive(*stopper))
+        {
+            signals::send(-(stopper.pid as i32), libc::SIGKILL);
+        }
+    }
+
+    pub fn stop(&mut self, command: u32) {
+        self.start_stopper(Duration::ZERO, self.grace, Some(command));
+    }
+
+    /// The engine passes the signal on, but a container's first process ignores one that it has no handler for.
+    pub fn cancel(&mut self) {
+        if !self.cancelled {
+            self.start_stopper(self.grace, Duration::ZERO, None);
+        }
+    }
+
+    /// The engine's command has ended. Returns what runs on, detached.
+    pub async fn conclude(&mut self, lease: LeaseId) -> Vec<Info> {
+        let mut left = containers::processes_of(lease);
+        if self.cancelled && !left.is_empty() {
+            self.start_stopper(Duration::ZERO, self.grace, None);
+            let deadline = Instant::now() + self.grace + ENGINE_MARGIN;
+            while self.stopper.is_some_and(|(stopper, _)| process::is_alive(stopper)) && Instant::now() < deadline {
+                sleep(Duration::from_millis(20)).await;
+            }
+            left = containers::processes_of(lease);
+        }
+        self.dismiss();
+        if left.is_empty() {
+            self.engine.forget();
+        }
+        left
+    }
+}

@@ -1,0 +1,153 @@
+//! What the user has chosen to look at, and the keys that change it.
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use gpulease_core::{LeaseId, NodeName};
+
+const MAX_FILTER_BYTES: usize = 100;
+
+/// What a row stands for.
+#[derive(Clone, PartialEq)]
+pub enum Item {
+    Host(NodeName),
+    Card(NodeName, String),
+    Lease(LeaseId),
+    Waiter(LeaseId),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Browsing,
+    Filtering,
+    Why(LeaseId),
+    Confirming(LeaseId),
+}
+
+pub enum Order {
+    Release(LeaseId),
+    Suspend,
+    Quit,
+}
+
+/// One of the three lists, as it was last drawn.
+#[derive(Default)]
+pub struct Pane {
+    pub items: Vec<Item>,
+    pub cursor: usize,
+    /// The first row on the screen, and how many are.
+    pub top: usize,
+    pub height: usize,
+    /// The user has moved the cursor, which then stays with its item while others come and go.
+    follows: bool,
+}
+
+impl Pane {
+    pub fn fill(&mut self, items: Vec<Item>, height: usize) {
+        let kept = items.iter().position(|item| self.follows && Some(item) == self.items.get(self.cursor));
+        self.cursor = kept.unwrap_or(self.cursor).min(items.len().saturating_sub(1));
+        self.top = self
+            .top
+            .max((self.cursor + 1).saturating_sub(height))
+            .min(self.cursor)
+            .min(items.len().saturating_sub(height));
+        (self.items, self.height) = (items, height);
+    }
+
+    pub fn visible(&self) -> &[Item] {
+        &self.items[self.top..self.items.len().min(self.top + self.height)]
+    }
+}
+
+pub struct View {
+    pub filter: String,
+    pub mode: Mode,
+    /// Cards, leases and waiters.
+    pub panes: [Pane; 3],
+    pub focus: usize,
+    /// Shown until the next key.
+    pub notice: Option<String>,
+}
+
+impl View {
+    pub fn new(filter: String) -> View {
+        let filter = gpulease_core::text::clean(&filter, MAX_FILTER_BYTES);
+        View { filter, mode: Mode::Browsing, panes: Default::default(), focus: 1, notice: None }
+    }
+
+    /// The leases that the screen needs explained.
+    pub fn in_question(&self) -> Vec<LeaseId> {
+        match self.mode {
+            Mode::Why(id) => vec![id],
+            _ => self.panes[2].visible().iter().filter_map(lease_of).collect(),
+        }
+    }
+
+    /// The list with the cursor: the chosen one, unless that is empty.
+    pub fn focused(&self) -> usize {
+        [self.focus, 1, 2, 0].into_iter().find(|at| !self.panes[*at].items.is_empty()).unwrap_or(self.focus)
+    }
+
+    pub fn press(&mut self, key: KeyEvent) -> Option<Order> {
+        self.notice = None;
+        match (self.mode, key.code) {
+            (_, KeyCode::Char(letter)) if key.modifiers.contains(KeyModifiers::CONTROL) => match letter {
+                'c' => return Some(Order::Quit),
+                'z' => return Some(Order::Suspend),
+                _ => {}
+            },
+            (Mode::Confirming(id), KeyCode::Char('y' | 'Y')) => {
+                (self.mode, self.notice) = (Mode::Browsing, Some(format!("Releasing lease {id}…")));
+                return Some(Order::Release(id));
+            }
+            (Mode::Filtering, KeyCode::Char(letter)) if self.filter.len() < MAX_FILTER_BYTES => {
+                self.filter.push(letter)
+            }
+            (Mode::Filtering, KeyCode::Char(_)) => {}
+            (Mode::Filtering, KeyCode::Backspace) => _ = self.filter.pop(),
+            (Mode::Filtering | Mode::Browsing, KeyCode::Esc) => {
+                (self.mode, self.filter) = (Mode::Browsing, String::new())
+            }
+            (Mode::Why(id), KeyCode::Char('r')) => self.mode = Mode::Confirming(id),
+            (Mode::Browsing, KeyCode::Char('q')) => return Some(Order::Quit),
+            (Mode::Browsing, code) => self.browse(code),
+            _ => self.mode = Mode::Browsing,
+        }
+        None
+    }
+
+    fn browse(&mut self, code: KeyCode) {
+        let focus = self.focused();
+        let filled = |at: &usize| !self.panes[*at].items.is_empty();
+        let (before, after) = ((0..focus).rfind(filled), (focus + 1..3).find(filled));
+        let (first, last) = ((0..3).find(filled), (0..3).rfind(filled));
+        let pane = &mut self.panes[focus];
+        let selected = pane.items.get(pane.cursor);
+        let end = pane.items.len().saturating_sub(1);
+        match code {
+            KeyCode::Down | KeyCode::Char('j') if pane.cursor < end => pane.cursor += 1,
+            KeyCode::Down | KeyCode::Char('j') => self.focus = after.unwrap_or(focus),
+            KeyCode::Up | KeyCode::Char('k') if pane.cursor > 0 => pane.cursor -= 1,
+            KeyCode::Up | KeyCode::Char('k') => self.focus = before.unwrap_or(focus),
+            KeyCode::PageDown | KeyCode::Char(' ') => pane.cursor = end.min(pane.cursor + pane.height),
+            KeyCode::PageUp => pane.cursor = pane.cursor.saturating_sub(pane.height),
+            KeyCode::Home | KeyCode::Char('g') => pane.cursor = 0,
+            KeyCode::End | KeyCode::Char('G') => pane.cursor = end,
+            KeyCode::Tab => self.focus = after.or(first).unwrap_or(focus),
+            KeyCode::BackTab => self.focus = before.or(last).unwrap_or(focus),
+            KeyCode::Char('/') => self.mode = Mode::Filtering,
+            KeyCode::Char('r') => self.mode = selected.and_then(lease_of).map_or(Mode::Browsing, Mode::Confirming),
+            KeyCode::Enter | KeyCode::Char('w') => match selected {
+                Some(Item::Host(node) | Item::Card(node, _)) => self.filter = node.to_string(),
+                _ => self.mode = selected.and_then(lease_of).map_or(Mode::Browsing, Mode::Why),
+            },
+            _ => {}
+        }
+        pane.follows = pane.cursor > 0;
+    }
+}
+
+fn lease_of(item: &Item) -> Option<LeaseId> {
+    match item {
+        Item::Lease(id) | Item::Waiter(id) => Some(*id),
+        Item::Host(_) | Item::Card(..) => None,
+    }
+}

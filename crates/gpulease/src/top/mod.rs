@@ -1,0 +1,104 @@
+//! `gpulease top`.
+
+mod feed;
+mod keys;
+mod panes;
+mod screen;
+mod terminal;
+
+use std::io::Write;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use gpulease_client::{Client, Watched};
+use gpulease_core::LeaseId;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cli::TopArgs;
+use crate::exit::{Exit, Failure};
+use crate::output::Voice;
+use crate::site::Site;
+use crate::{connect, release, status};
+use feed::Feed;
+use keys::{Order, View};
+use terminal::Terminal;
+
+/// However fast leases change, the screen is drawn no more often than this.
+const FRAME: Duration = Duration::from_millis(100);
+
+pub async fn run(args: TopArgs, site: &Site) -> Result<Exit, Failure> {
+    let filter = args.filter.unwrap_or_default();
+    if !args.json {
+        Terminal::check()?;
+    }
+    let (client, _) = connect::reach(site, Voice { quiet: false }).await?;
+    if args.json {
+        return print_changes(&client, &filter.to_lowercase()).await;
+    }
+    let feed = Feed::first(&client).await?;
+    let cannot = |error| Failure::failed(format!("cannot use the terminal: {error}"));
+    tokio::select! {
+        never = feed.follow(client, site) => match never {},
+        shown = show(&feed, View::new(filter), site) => shown.map_err(cannot),
+    }
+}
+
+async fn print_changes(client: &Client, filter: &str) -> Result<Exit, Failure> {
+    let mut watch = client.watch(Default::default()).await?;
+    loop {
+        let leases = match watch.next().await? {
+            Watched::Snapshot(leases) => leases,
+            Watched::Change(lease) => vec![*lease],
+        };
+        for lease in leases.iter().filter(|lease| lease.mentions(filter)) {
+            if writeln!(std::io::stdout(), "{}", status::json::lease(lease)).is_err() {
+                return Ok(Exit::OK);
+            }
+        }
+    }
+}
+
+/// Says how it went.
+async fn release(id: LeaseId, site: &Site) -> String {
+    let mut refused = None;
+    let released = release::release(&[id], site, Voice { quiet: true }, |failure| refused = Some(failure)).await;
+    released.err().or(refused).map_or(format!("Released lease {id}."), |failure| failure.message.headline)
+}
+
+async fn show(feed: &Feed, mut view: View, site: &Site) -> std::io::Result<Exit> {
+    let (mut terminate, mut hangup, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
+    let mut terminal = Terminal::enter()?;
+    let mut releases: Vec<Pin<Box<dyn Future<Output = String>>>> = Vec::new();
+    loop {
+        let frame = screen::draw(&feed.picture.borrow(), &mut view, terminal.size());
+        terminal.show(frame)?;
+        feed.ask_about(view.in_question());
+        let released = std::future::poll_fn(|context| {
+            let mut said = None;
+            releases.retain_mut(|release| release.as_mut().poll(context).map(|text| said = Some(text)).is_pending());
+            said.map_or(Poll::Pending, Poll::Ready)
+        });
+        let key = tokio::select! {
+            key = terminal.next_key() => key?,
+            said = released => { view.notice = Some(said); None }
+            () = async { tokio::time::sleep(FRAME).await; feed.changed.notified().await } => None,
+            _ = terminate.recv() => return Ok(Exit::Signal(libc::SIGTERM)),
+            _ = hangup.recv() => return Ok(Exit::Signal(libc::SIGHUP)),
+            _ = interrupt.recv() => return Ok(Exit::Signal(libc::SIGINT)),
+        };
+        match key.and_then(|key| view.press(key)) {
+            Some(Order::Release(id)) => releases.push(Box::pin(release(id, site))),
+            Some(Order::Suspend) => terminal.suspend()?,
+            Some(Order::Quit) => break,
+            None => {}
+        }
+    }
+    drop(terminal);
+    // A release that was confirmed a moment ago must still reach the server.
+    for release in releases {
+        tokio::time::timeout(Duration::from_secs(1), release).await.ok();
+    }
+    Ok(Exit::OK)
+}

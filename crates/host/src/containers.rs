@@ -1,0 +1,50 @@
+//! Which lease a container's processes belong to.
+//!
+//! The wrapper has a file from its user's folder mounted at `/.gpulease/lease-ID`. Anyone may read a process's mounts,
+//! even root's, and they are there before its first instruction and whatever becomes of the wrapper.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use gpulease_core::LeaseId;
+
+use crate::folders;
+use crate::process::{self, Info};
+
+const MARK: &str = "/.gpulease/lease-";
+
+pub fn mark_of(lease: LeaseId) -> PathBuf {
+    format!("{MARK}{lease}").into()
+}
+
+/// Remembers each mount namespace for the length of one look at many processes.
+#[derive(Default)]
+pub struct Marks(HashMap<[u8; 32], Option<(LeaseId, u32)>>);
+
+impl Marks {
+    /// The lease, and the uid of the user whose file marks it.
+    pub fn on(&mut self, pid: u32) -> Option<(LeaseId, u32)> {
+        // The table starts with a mount's id, which no other namespace has.
+        let (mut table, mut start) = (File::open(format!("/proc/{pid}/mountinfo")).ok()?, [0; 32]);
+        table.read_exact(&mut start).ok()?;
+        *self.0.entry(start).or_insert_with(|| {
+            let mut whole = start.to_vec();
+            table.read_to_end(&mut whole).ok()?;
+            String::from_utf8_lossy(&whole).lines().find_map(marked)
+        })
+    }
+}
+
+fn marked(mount: &str) -> Option<(LeaseId, u32)> {
+    let mut fields = mount.split(' ').skip(3);
+    let (source, target) = (fields.next()?, fields.next()?);
+    let lease = target.strip_prefix(MARK)?.parse().ok()?;
+    Some((lease, source.rsplit('/').find_map(|folder| folder.strip_prefix(folders::PREFIX)?.parse().ok())?))
+}
+
+pub fn processes_of(lease: LeaseId) -> Vec<Info> {
+    let mut marks = Marks::default();
+    process::all().into_iter().filter(|info| marks.on(info.id.pid).is_some_and(|(own, _)| own == lease)).collect()
+}

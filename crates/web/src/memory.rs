@@ -1,0 +1,122 @@
+//! Each card's memory over the last hour. It is not stored.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use gpulease_core::{DeviceState, NodeStatus, Tick};
+use serde_json::{Value, json};
+
+use crate::Site;
+
+const KEPT: Duration = Duration::from_secs(3600);
+/// A fleet of more cards than this is sampled less often, which bounds the memory that the samples take.
+const SMALL_FLEET: usize = 256;
+const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(30));
+const MOST_NODES_ASKED: usize = 16;
+
+/// Leased, used and outside MiB. `None` with no fresh reading.
+type Sample = Option<[u32; 3]>;
+
+#[derive(Default)]
+pub(crate) struct Hour {
+    times: VecDeque<Tick>,
+    /// By node and card, a sample for each of `times`.
+    cards: BTreeMap<String, BTreeMap<String, VecDeque<Sample>>>,
+}
+
+impl Hour {
+    fn add(&mut self, nodes: &[NodeStatus], now: Tick) {
+        let old = self.times.iter().take_while(|at| now.since(**at) > KEPT).count();
+        self.times.drain(..old);
+        let mut before = std::mem::take(&mut self.cards);
+        for node in nodes {
+            let mut known = before.remove(node.name.as_str()).unwrap_or_default();
+            let cards = node.devices.iter().map(|card| {
+                let label = card.device.label();
+                let mut samples = known.remove(&label).unwrap_or_else(|| vec![None; old + self.times.len()].into());
+                samples.drain(..old);
+                let is_read =
+                    node.up && matches!(card.state, DeviceState::Ready | DeviceState::Drained) && !card.let_go;
+                samples.push_back(is_read.then(|| [card.leased, card.used, card.outside].map(|size| size.0 as u32)));
+                (label, samples)
+            });
+            self.cards.insert(node.name.to_string(), cards.collect());
+        }
+        self.times.push_back(now);
+    }
+
+    fn of(&self, node: &str, now: Tick) -> Option<Value> {
+        let card = |(label, samples): (&String, &VecDeque<Sample>)| {
+            let series = |at: usize| samples.iter().map(|sample| sample.map(|sizes| sizes[at])).collect::<Value>();
+            (label.clone(), json!({ "leased_mib": series(0), "used_mib": series(1), "outside_mib": series(2) }))
+        };
+        let ages: Value = self.times.iter().map(|at| now.since(*at).as_secs()).collect();
+        Some(json!({ "ages_seconds": ages, "cards": self.cards.get(node)?.iter().map(card).collect::<Value>() }))
+    }
+}
+
+pub(crate) async fn keep_sampling(site: Arc<Site>) {
+    while let Ok(nodes) = site.coordinator.survey_nodes().await {
+        site.memory.lock().unwrap_or_else(PoisonError::into_inner).add(&nodes, gpulease_host::now().tick);
+        let cards: usize = nodes.into_iter().map(|node| node.devices.len()).sum();
+        tokio::time::sleep(if cards <= SMALL_FLEET { SAMPLE_EVERY.0 } else { SAMPLE_EVERY.1 }).await;
+    }
+}
+
+pub(crate) fn json(site: &Site, nodes: &str) -> String {
+    let (hour, now) = (site.memory.lock().unwrap_or_else(PoisonError::into_inner), gpulease_host::now().tick);
+    nodes
+        .split(',')
+        .take(MOST_NODES_ASKED)
+        .filter_map(|node| Some((node, hour.of(node, now)?)))
+        .collect::<Value>()
+        .to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use gpulease_core::{Device, DeviceStatus, Mib};
+
+    use super::*;
+
+    fn node(name: &str, used: u64) -> NodeStatus {
+        let card = DeviceStatus {
+            device: Device::new("GPU-1".parse().unwrap(), 0, String::new()),
+            state: DeviceState::Ready,
+            single_process: false,
+            attributable: true,
+            let_go: false,
+            reserved_for: None,
+            capacity: Mib(100),
+            leased: Mib(50),
+            used: Mib(used),
+            outside: Mib(0),
+            available: Mib(50),
+            holders: vec![],
+            outsiders: vec![],
+        };
+        NodeStatus {
+            name: name.parse().unwrap(),
+            up: used > 0,
+            drained: false,
+            simulated: true,
+            driver_fault: None,
+            devices: vec![card],
+        }
+    }
+
+    #[test]
+    fn an_hour_is_kept_with_gaps_where_a_host_was_down_or_had_not_joined() {
+        let (mut hour, minute) = (Hour::default(), |minutes: u64| Tick(minutes * 60_000));
+        hour.add(&[node("a", 1), node("gone", 1)], minute(0));
+        hour.add(&[node("a", 2)], minute(30));
+        hour.add(&[node("a", 0), node("b", 7)], minute(61));
+        hour.add(&[node("a", 4), node("b", 8)], minute(62));
+        let of = |node| hour.of(node, minute(62));
+        assert_eq!(of("a").unwrap()["ages_seconds"], json!([1920, 60, 0]));
+        assert_eq!(of("a").unwrap()["cards"]["0"]["used_mib"], json!([2, null, 4]));
+        assert_eq!(of("b").unwrap()["cards"]["0"]["used_mib"], json!([null, 7, 8]));
+        assert_eq!(of("gone"), None);
+    }
+}

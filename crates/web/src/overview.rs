@@ -1,0 +1,184 @@
+//! `/api/overview`: all that the page shows, but the charts.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use gpulease_core::wording::{self, short_model};
+use gpulease_core::{Consumption, DeviceStatus, Lease, LeaseState, Mib, NodeStatus, Wait, WallTime};
+use hyper::body::Bytes;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use crate::Site;
+
+const MOST_LEASES: usize = 200;
+const MOST_WAITERS: usize = 50;
+const MOST_USERS: usize = 200;
+const WEEK: Duration = Duration::from_secs(7 * 86_400);
+/// An answer is reused for this long, or for `REUSE_FACTOR` times what it took to make.
+const REUSE: Duration = Duration::from_millis(500);
+const REUSE_FACTOR: u32 = 10;
+const MOST_FILTERS: usize = 8;
+
+/// Each filter's answer, and until when it serves.
+#[derive(Default)]
+pub(crate) struct Cache(BTreeMap<String, (Instant, Bytes)>);
+
+#[derive(Default, Serialize)]
+struct UserRow {
+    user: String,
+    leases: usize,
+    waiting: usize,
+    gpus: usize,
+    leased_mib: Mib,
+    used_mib: Mib,
+    leased_gib_hours: f64,
+    used_gib_hours: f64,
+}
+
+/// The first few by a key, and how many there were.
+struct Foremost<K> {
+    kept: BTreeMap<(K, usize), Lease>,
+    count: usize,
+    most: usize,
+}
+
+impl<K: Ord> Foremost<K> {
+    fn new(most: usize) -> Self {
+        Foremost { kept: BTreeMap::new(), count: 0, most }
+    }
+
+    fn add(&mut self, key: K, lease: Lease) {
+        self.kept.insert((key, self.count), lease);
+        self.count += 1;
+        if self.kept.len() > self.most {
+            self.kept.pop_last();
+        }
+    }
+}
+
+pub(crate) async fn json(site: &Site, filter: &str) -> Result<Bytes, Status> {
+    let (Cache(answers), filter) = (&mut *site.overviews.lock().await, filter.trim().to_lowercase());
+    let began = Instant::now();
+    answers.retain(|_, (until, _)| *until > began);
+    if let Some((_, answer)) = answers.get(&filter) {
+        return Ok(answer.clone());
+    }
+    let answer = Bytes::from(survey(site, &filter).await?);
+    if answers.len() < MOST_FILTERS {
+        answers.insert(filter, (Instant::now() + REUSE.max(began.elapsed() * REUSE_FACTOR), answer.clone()));
+    }
+    Ok(answer)
+}
+
+async fn survey(Site { coordinator, .. }: &Site, filter: &str) -> Result<String, Status> {
+    let (now, places) = (gpulease_host::now().wall, coordinator.survey_places().await?);
+    let (mut holders, mut waiters) = (Foremost::new(MOST_LEASES), Foremost::new(MOST_WAITERS));
+    let mut users: BTreeMap<String, UserRow> = BTreeMap::new();
+    coordinator
+        .survey_leases(|lease| {
+            if !lease.mentions(filter) {
+                return;
+            }
+            let user = users.entry(lease.ticket.owner.name.clone()).or_default();
+            if lease.state == LeaseState::Waiting {
+                user.waiting += 1;
+                let place = places.get(&lease.id()).copied();
+                return waiters.add(place.unwrap_or(u32::MAX), Lease { place, ..lease });
+            }
+            (user.leases, user.gpus) = (user.leases + 1, user.gpus + lease.seats.len());
+            user.leased_mib += lease.total(|seat| seat.budget);
+            user.used_mib += lease.total(|seat| seat.used);
+            holders.add(Reverse(lease.total(|seat| seat.budget)), lease);
+        })
+        .await?;
+
+    let week = coordinator.survey_use(now.before(WEEK)).await?;
+    for totals in week.totals.chunk_by(|a, b| a.user == b.user) {
+        if totals[0].user.to_lowercase().contains(filter) || users.contains_key(&totals[0].user) {
+            let sum: Consumption = totals.iter().map(|total| total.consumption).sum();
+            let user = users.entry(totals[0].user.clone()).or_default();
+            (user.leased_gib_hours, user.used_gib_hours) = (sum.leased.gib_hours(), sum.used.gib_hours());
+        }
+    }
+    let mut users: Vec<UserRow> = users.into_iter().map(|(user, row)| UserRow { user, ..row }).collect();
+    users.sort_by(|a, b| b.leased_mib.cmp(&a.leased_mib).then(b.leased_gib_hours.total_cmp(&a.leased_gib_hours)));
+    users.truncate(MOST_USERS);
+
+    let mut queue = Vec::new();
+    for lease in waiters.kept.values() {
+        queue.push(waiter(lease, coordinator.survey_wait(lease.id()).await?, now));
+    }
+    Ok(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "nodes": coordinator.survey_nodes().await?.iter().map(node).collect::<Value>(),
+        "lease_count": holders.count,
+        "leases": holders.kept.values().map(|lease| holder(lease, now)).collect::<Value>(),
+        "waiting_count": waiters.count,
+        "queue": queue,
+        "users": users,
+    })
+    .to_string())
+}
+
+fn node(node: &NodeStatus) -> Value {
+    json!({
+        "name": node.name,
+        "state": node.state(),
+        "simulated": node.simulated,
+        "driver_fault": node.driver_fault,
+        "cards": node.devices.iter().map(card).collect::<Value>(),
+    })
+}
+
+fn card(card: &DeviceStatus) -> Value {
+    json!({
+        "gpu": card.device.label(),
+        "model": short_model(&card.device.model),
+        "state": card.state.as_str(),
+        "reason": card.state.reason(),
+        "capacity_mib": card.capacity,
+        "leased_mib": card.leased,
+        "used_mib": card.used,
+        "outside_mib": card.outside,
+        "available_mib": card.available,
+        "leases": card.holders.len(),
+        "outsiders": if card.outsiders.is_empty() { String::new() } else { wording::outsiders(card) },
+    })
+}
+
+fn holder(lease: &Lease, now: WallTime) -> Value {
+    let request = &lease.ticket.request;
+    json!({
+        "id": lease.id(),
+        "user": lease.ticket.owner.name,
+        "project": request.project,
+        "name": request.name,
+        "state": lease.state.as_str(),
+        "cards": wording::cards_of(lease, true),
+        "budget_mib": lease.total(|seat| seat.budget),
+        "used_mib": lease.total(|seat| seat.used),
+        "peak_mib": lease.total(|seat| seat.peak),
+        "age_seconds": lease.held(now).as_secs(),
+        "limit_seconds": request.time_limit.map(|limit| limit.as_secs()),
+        "idle_seconds": lease.idle.map(|idle| idle.as_secs()),
+        "guarded": lease.unguarded.is_none(),
+    })
+}
+
+fn waiter(lease: &Lease, wait: Option<Wait>, now: WallTime) -> Value {
+    let request = &lease.ticket.request;
+    json!({
+        "id": lease.id(),
+        "user": lease.ticket.owner.name,
+        "project": request.project,
+        "name": request.name,
+        "place": lease.place,
+        "priority": request.priority,
+        "wants": wording::wanted(request),
+        "waited_seconds": lease.waited(now).as_secs(),
+        "reason": if lease.suspended { Some(wording::SUSPENDED.to_owned()) } else { wait.as_ref().map(wording::obstacle) },
+    })
+}
