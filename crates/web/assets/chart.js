@@ -65,7 +65,8 @@ export function chart(history, card, span) {
   const onpointer = (event) => point(event, samples, span);
   return h("div.chart",
     h("div.plot", { role: "img", "aria-label": label, onpointermove: onpointer, onpointerdown: onpointer },
-      layer("outside", shape((sample) => Math.max(sample.leased, sample.used) + sample.outside)),
+      known.some((sample) => sample.outside) &&
+        layer("outside", shape((sample) => sample.outside && Math.max(sample.leased, sample.used) + sample.outside)),
       layer("unused", leased),
       layer("used", shape((sample) => sample.used)),
       h("svg.layer", { viewBox: "0 0 100 100", preserveAspectRatio: "none" },

@@ -55,6 +55,8 @@ function tile(node, view, change) {
 function cardPanel(node, card, history, span) {
   const memory = memoryOf([{ ...node, cards: [card] }]);
   const ready = card.state === "ready";
+  // A host that is down or drained says so once, for all its cards.
+  const reason = node.state === "up" || card.state === "unavailable" ? card.reason : null;
   return h("div.card", { key: card.gpu, "data-gpu": card.gpu },
     h("div.line",
       h("span.clipped", { title: card.model }, h("b", `GPU ${card.gpu}`), " ", h("span.note", card.model)),
@@ -65,7 +67,7 @@ function cardPanel(node, card, history, span) {
     h("div.figures", figure("used", "used", memory.used), figure("unused", "leased, unused", memory.unused)),
     (memory.outside > 0 || Boolean(card.outsiders)) &&
       h("div.figures", figure("outside", card.outsiders ? `outside: ${card.outsiders}` : "outside", memory.outside)),
-    card.reason ? h(`p.reason.${ready ? "warn" : tone(card.state)}`, card.reason) : null);
+    reason ? h(`p.reason.${ready ? "warn" : tone(card.state)}`, reason) : null);
 }
 
 function hostPanel(node, history, span, close) {
