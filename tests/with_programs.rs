@@ -1,5 +1,9 @@
 //! Programs and libraries from Debian and conda-forge, which `tests/run --all` installs.
 
+mod as_root;
+mod dashboard;
+mod top;
+
 use serde_json::{Value, json};
 
 use crate::guard::null_driver;

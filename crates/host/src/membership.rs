@@ -110,8 +110,9 @@ impl Roster {
             let descent = self.descend(info, |pid| table.get(&pid).cloned());
             let container = self.containing(info, &mut marks);
             let own = descent.or(container);
-            let member =
-                Member { process: info.id, carrier: own.is_none(), contained: own.is_some() && own == container };
+            // podman's monitor exits with its container. If it were killed too, podman would take that to run on.
+            let carrier = own.is_none() || info.name == "conmon";
+            let member = Member { process: info.id, carrier, contained: own.is_some() && own == container };
             Some((own.or_else(|| self.carried(info))?, member))
         });
         let hidden = (self.known.iter())

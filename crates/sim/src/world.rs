@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -207,7 +207,7 @@ impl World {
         let wanted = std::env::var("GPULEASE_SIM_KIND").unwrap_or_default();
         let kind = KINDS.iter().position(|(_, name)| *name == wanted).unwrap_or(0) as u64;
         let unique = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let name = format!("{}-{unique}", std::process::id());
+        let name = format!("{}-{}-{unique}", std::process::id(), pid_namespace());
         let draft = self.dir.join(format!("processes/new-{name}"));
         let file = File::create_new(&draft)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
@@ -218,9 +218,23 @@ impl World {
     }
 }
 
+fn pid_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+}
+
+/// The driver lists a container's processes by their PIDs on the host, as the kernel's table of locks does.
+fn locker(file: &File) -> Option<u32> {
+    let (inode, locks) = (format!(":{}", file.metadata().ok()?.ino()), fs::read_to_string("/proc/locks").ok()?);
+    locks.lines().find_map(|lock| match lock.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "FLOCK", _, "WRITE", pid, place, ..] if place.ends_with(&inode) => pid.parse().ok(),
+        _ => None,
+    })
+}
+
 /// A process's file is its kind, then its bytes on each card, as 64-bit numbers.
 fn read_holding(path: &Path, card: usize) -> Option<Holding> {
-    let pid = path.file_name()?.to_str()?.split('-').next()?.parse().ok()?;
+    let mut name = path.file_name()?.to_str()?.split('-');
+    let (pid, is_near) = (name.next()?.parse().ok()?, name.next()?.parse() == Ok(pid_namespace()));
     let mut file = File::open(path).ok()?;
     if file.try_lock_shared().is_ok() {
         fs::remove_file(path).ok();
@@ -229,6 +243,7 @@ fn read_holding(path: &Path, card: usize) -> Option<Holding> {
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).ok()?;
     let word = |at: usize| Some(u64::from_le_bytes(bytes.get(at * 8..at * 8 + 8)?.try_into().ok()?));
+    let pid = if is_near { pid } else { locker(&file).unwrap_or(pid) };
     let holding = Holding { pid, kind: KINDS.get(word(0)? as usize)?.0, bytes: word(card + 1)? };
     (holding.bytes > 0).then_some(holding)
 }

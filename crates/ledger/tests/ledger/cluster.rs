@@ -62,7 +62,7 @@ impl Cluster {
     pub fn step<T>(&mut self, event: impl FnOnce(&mut Ledger, Now, &mut Effects) -> T) -> T {
         let mut out = Effects::default();
         let result = event(&mut self.ledger, self.now, &mut out);
-        for id in out.changed {
+        for id in &out.changed | &out.metered {
             match self.ledger.record(id) {
                 Some((arrival, lease)) => self.stored.insert(id, (arrival, lease.clone())),
                 None => self.stored.remove(&id),

@@ -2,5 +2,6 @@
 
 mod cluster;
 mod fairness;
+mod metering;
 mod properties;
 mod rules;

@@ -1,0 +1,123 @@
+//! Agents for a load: the real core, writing its real records, on a TLS connection each. Their readings are made up,
+//! and their leases have no processes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpulease_agent::core::{Action, Core, Observation};
+use gpulease_client::Cluster;
+use gpulease_core::link::FromAgent;
+use gpulease_core::{Device, DeviceReading, LeaseId, Mib, NodeName, Reading, Seat, Usage};
+use gpulease_host::records::Records;
+use gpulease_host::{now, own_uid};
+use gpulease_proto::v1::agent_service_client::AgentServiceClient;
+use gpulease_proto::v1::{JoinRequest, JoinResponse};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Streaming;
+
+use crate::Result;
+
+pub fn name(number: usize) -> NodeName {
+    format!("node-{number:05}").parse().expect("it is a node name")
+}
+
+/// A node's cards, of 24 GiB, on which each job uses most of its budget.
+pub fn reading<'a>(node: usize, cards: u32, seats: impl IntoIterator<Item = (LeaseId, &'a Seat)>) -> Reading {
+    let card = |index| {
+        let uuid = format!("GPU-{node:08x}-0000-4000-8000-{index:012x}").parse().expect("it is a UUID");
+        DeviceReading::idle(Device { total: Mib::gib(24), ..Device::new(uuid, index, "NVIDIA A10".into()) })
+    };
+    let mut devices: Vec<DeviceReading> = (0..cards).map(card).collect();
+    for (lease, seat) in seats {
+        let used = Mib(seat.budget.0 * fastrand::u64(70..90) / 100);
+        devices[seat.index as usize].usage.push(Usage { lease, used, active: true });
+    }
+    Reading { devices, ..Reading::default() }
+}
+
+pub struct Agent {
+    number: usize,
+    cards: u32,
+    core: Core<Records>,
+    seats: BTreeMap<LeaseId, Seat>,
+}
+
+impl Agent {
+    pub fn new(number: usize, cards: u32, records: PathBuf) -> Result<Agent> {
+        std::fs::create_dir_all(&records)?;
+        let core = Core::new(name(number), number as u64, None, None, Records::new(records, own_uid()));
+        Ok(Agent { number, cards, core, seats: BTreeMap::new() })
+    }
+
+    /// It tries again at the real agent's longest pause.
+    pub async fn run(mut self, cluster: Cluster) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(250..750))).await;
+            self.join(&cluster).await.ok();
+            self.core.on_link_down(now());
+        }
+    }
+
+    async fn join(&mut self, cluster: &Cluster) -> Result {
+        let mut service = AgentServiceClient::new(cluster.dial().await?);
+        let (uplink, outbound) = mpsc::unbounded_channel();
+        self.core.on_link_up();
+        self.advance(&uplink);
+        let mut inbound: Streaming<JoinResponse> =
+            service.join(UnboundedReceiverStream::new(outbound)).await?.into_inner();
+        loop {
+            let mut patience = self.advance(&uplink);
+            while let Some(message) = ready_within(patience, inbound.message()).await {
+                message?
+                    .ok_or("the stream has ended")?
+                    .into_message()?
+                    .into_iter()
+                    .for_each(|it| self.core.on_message(it, now()));
+                patience = Duration::ZERO;
+            }
+        }
+    }
+
+    /// Says how long the core can be left alone.
+    fn advance(&mut self, uplink: &mpsc::UnboundedSender<JoinRequest>) -> Duration {
+        loop {
+            let (actions, deadline) = self.core.advance(now());
+            if actions.is_empty() {
+                return deadline.since(now().tick);
+            }
+            actions.into_iter().for_each(|action| self.carry_out(action, uplink));
+        }
+    }
+
+    fn carry_out(&mut self, action: Action, uplink: &mpsc::UnboundedSender<JoinRequest>) {
+        match action {
+            Action::Hello(hello) => _ = uplink.send(hello.into()),
+            Action::Send(message) => {
+                if let FromAgent::Lease(lease) = &message {
+                    self.seats.extend(lease.seats.first().map(|seat| (lease.id(), seat.clone())));
+                }
+                uplink.send(message.into()).ok();
+            }
+            Action::Read(errand) => {
+                self.seats.retain(|id, _| errand.roster.includes(*id));
+                let reading = reading(self.number, self.cards, self.seats.iter().map(|(id, seat)| (*id, seat)));
+                self.core.on_observation(Observation { reading, ..Observation::default() }, now());
+            }
+            Action::Census(_, leases) => {
+                self.core.on_census(leases.into_iter().map(|id| (id, Vec::new())).collect(), now())
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A timeout of zero would still wait for the timer's next millisecond.
+async fn ready_within<T>(patience: Duration, future: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        ready = future => Some(ready),
+        () = async { if !patience.is_zero() { tokio::time::sleep(patience).await } } => None,
+    }
+}

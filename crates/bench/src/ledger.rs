@@ -1,0 +1,144 @@
+//! The ledger alone, at the fleet's size and at ten times that. Each size has a process to itself, for its memory.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use gpulease_core::link::{FromAgent, Hello, Report, ToAgent, Vacated};
+use gpulease_core::*;
+use gpulease_ledger::{Effects, Ledger};
+
+use crate::figures::Target::AtMost;
+use crate::figures::{judge, median, memory};
+use crate::fleet::{LEASES, WAITERS, nodes, nth_order};
+use crate::{Result, agents};
+
+/// The argument that has this program measure one size.
+pub const ALONE: &str = "--ledger-at";
+/// Each second every node reports, and on one in this many a lease ends and another is asked for.
+const TURNOVER: usize = 20;
+
+struct Driver {
+    ledger: Ledger,
+    now: Now,
+    cards: Vec<u32>,
+    /// Each node's leases, oldest first.
+    held: Vec<VecDeque<LeaseId>>,
+    asked: usize,
+    events: u64,
+    spent: Duration,
+}
+
+impl Driver {
+    /// Agents admit every offer at once.
+    fn step(
+        &mut self,
+        event: impl FnOnce(&mut Ledger, Now, &mut Effects) -> std::result::Result<(), Denial>,
+    ) -> Result {
+        let (mut out, began) = (Effects::default(), Instant::now());
+        event(&mut self.ledger, self.now, &mut out)?;
+        self.ledger.advance(self.now, &mut out);
+        (self.events, self.spent) = (self.events + 1, self.spent + began.elapsed());
+        for (node, message) in out.messages {
+            if let ToAgent::Lease(offer) = message {
+                self.held[node.as_str().trim_start_matches("node-").parse::<usize>()?].push_back(offer.id());
+                self.send(node, FromAgent::Lease(Box::new(Lease { state: LeaseState::Granted, ..*offer })))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, node: NodeName, message: FromAgent) -> Result {
+        self.step(move |ledger, now, out| ledger.on_message(&node, message, now, out))
+    }
+
+    fn report(&mut self, node: usize, ending: bool) -> Result {
+        let ended = ending.then(|| self.held[node].pop_front()).flatten().and_then(|id| self.ledger.lease(id));
+        let vacated = ended.map(|lease| Vacated::of(lease, EndReason::Exited)).into_iter().collect();
+        let seats = self.held[node].iter().filter_map(|id| Some((*id, self.ledger.lease(*id)?.seats.first()?)));
+        let reading = Some(agents::reading(node, self.cards[node], seats));
+        self.send(agents::name(node), FromAgent::Report(Report { reading, vacated, declined: Vec::new() }))
+    }
+
+    /// One token may have 100,000 leases, so there are several.
+    fn acquire(&mut self, order: gpulease_client::Order) -> Result {
+        self.asked += 1;
+        let name = format!("scheduler-{}", self.asked % 10);
+        let caller = Caller::Token(TokenInfo {
+            id: String::new(),
+            name,
+            role: Role::Scheduler,
+            node: None,
+            created_at: WallTime(0),
+        });
+        let terms = Terms {
+            ttl: order.ttl,
+            caller: caller.principal(),
+            key: Some(order.idempotency_key),
+            digest: 0,
+            labels: order.labels,
+        };
+        let owner = User { name: order.user.unwrap_or_default(), uid: User::NO_UID };
+        let id = LeaseId::from_random(fastrand::u64(..));
+        let ticket =
+            Ticket { id, owner, node: None, request: order.request, created_at: self.now.wall, terms: Some(terms) };
+        self.step(move |ledger, now, out| ledger.acquire(ticket, &caller, now, out).map(drop))
+    }
+}
+
+/// Prints the microseconds of an event, and the MiB of the state.
+pub fn measure(scale: usize) -> Result {
+    fastrand::seed(1);
+    let (empty, cards) = (memory(std::process::id())?.0, nodes().repeat(scale));
+    let (count, held) = (cards.len(), vec![VecDeque::new(); cards.len()]);
+    let mut it = Driver {
+        ledger: Ledger::default(),
+        now: Now::default(),
+        cards,
+        held,
+        asked: 0,
+        events: 0,
+        spent: Duration::ZERO,
+    };
+    for number in 0..count {
+        let hello = Hello {
+            node: agents::name(number),
+            simulated: false,
+            instance: 1,
+            drained: false,
+            cards: Vec::new(),
+            leases: Vec::new(),
+        };
+        it.step(|ledger, now, out| ledger.on_hello(hello, now, out))?;
+        it.report(number, false)?;
+    }
+    (0..(LEASES + WAITERS) * scale).try_for_each(|number| it.acquire(nth_order(number, scale)))?;
+    (it.events, it.spent) = (0, Duration::ZERO);
+    for second in 0..TURNOVER {
+        it.now = it.now + Duration::from_secs(1);
+        for node in 0..count {
+            let ending = node % TURNOVER == second;
+            it.report(node, ending)?;
+            ending.then(|| it.acquire(nth_order(it.asked, scale))).transpose()?;
+        }
+    }
+    println!("{} {}", it.spent.as_secs_f64() * 1e6 / it.events as f64, memory(std::process::id())?.0 - empty);
+    Ok(())
+}
+
+pub fn run() -> Result {
+    let mut samples = [[Vec::new(), Vec::new()], [Vec::new(), Vec::new()]];
+    for (at, scale) in [(0, "1"), (1, "10")].repeat(3) {
+        let said =
+            String::from_utf8(std::process::Command::new("/proc/self/exe").args([ALONE, scale]).output()?.stdout)?;
+        said.split_whitespace()
+            .zip(&mut samples[at])
+            .try_for_each(|(figure, list)| figure.parse().map(|it| list.push(it)))?;
+    }
+    let [[cost, size], [large_cost, large_size]] = samples.map(|figures| figures.map(|list| median(&list)));
+    println!(
+        "The ledger alone: {cost:.1} µs an event and {size:.0} MiB; at ten times the size {large_cost:.1} µs and {large_size:.0} MiB"
+    );
+    judge("times the cost of an event", large_cost / cost, AtMost(2.0));
+    judge("times the memory", large_size / size, AtMost(10.0));
+    Ok(())
+}
