@@ -86,7 +86,7 @@ fn the_overview_and_the_metrics_show_cards_leases_waits_and_faults() {
     );
     assert_eq!(
         (&overview["queue"][0]["reason"], &overview["nodes"][1]["state"]),
-        (&json!("GPU 0 has only 6.3 GiB"), &json!("down"))
+        (&json!("a:0 has only 6.3 GiB"), &json!("down"))
     );
     let filtered = get("overview?q=WAIT%65r");
     assert_eq!((&filtered["lease_count"], &filtered["waiting_count"]), (&json!(0), &json!(1)));

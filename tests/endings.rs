@@ -124,3 +124,24 @@ fn a_process_that_only_carries_the_variable_is_signalled_only_if_it_holds_memory
     wrapper.finish().exits(-libc::SIGTERM);
     assert!(is_alive(tmux.pid()));
 }
+
+#[test]
+fn a_child_that_the_wrapper_took_over_from_its_shell_is_no_part_of_the_job() {
+    let host = Host::one_card();
+    let after =
+        |job: &str| host.spawn(host.shell(&format!("job mark elder until never & exec gpulease acquire -- job {job}")));
+    assert!(!after("until elder").finish().ok().stderr.contains("left"));
+    assert!(host.status().leases().is_empty());
+
+    std::fs::remove_file(host.path("elder")).unwrap();
+    let job = after("say ready until never");
+    job.says("ready");
+    host.run(&format!("release {}", host.status().id(0))).ok();
+    job.finish().exits(-libc::SIGTERM);
+    assert!(crate::harness::is_alive(host.marked("elder")));
+}
+
+#[test]
+fn a_job_that_has_the_name_of_podmans_pause_process_is_stopped_like_any_other() {
+    Host::one_card().sh("cp bin/job catatonit; gpulease acquire --time 100ms -- ./catatonit until never").exits(124);
+}

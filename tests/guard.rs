@@ -133,7 +133,7 @@ fn an_existing_preload_is_kept_and_a_nested_lease_has_its_own_guard() {
         host.run("acquire --mem 1G -- gpulease acquire --mem 1G --no-guard -- printenv LD_PRELOAD").ok().stdout,
         "libm.so.6\n"
     );
-    assert_eq!(fs::read_dir(host.path(&format!("gpulease-{}/counters", gpulease_host::own_uid()))).unwrap().count(), 0);
+    assert_eq!(host.sh("ls gpulease-*/counters | grep -v ^spare-").stdout, "");
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn history_gives_peak_wait_and_ending_and_outlives_the_server() {
 #[test]
 fn report_sums_what_was_leased_and_used_names_the_worst_and_outlives_the_server() {
     let mut host = Host::one_card().served();
-    assert!(host.run("report").ok().stdout.starts_with("Nothing has been leased since"));
+    assert!(host.run("report").ok().stdout.starts_with("No such lease has held memory since"));
     let jobs =
         [host.hold("--mem 16G --name idler --project vision", ""), host.hold("--mem 4G --name worker", "alloc 0 3072")];
     eventually("live leases to count", || data(&host, "report")["users"][0]["used_gib_hours"].as_f64() > Some(0.002));

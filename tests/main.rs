@@ -17,6 +17,7 @@ mod endings;
 mod fitting;
 mod guard;
 mod harness;
+mod interface;
 mod limits;
 mod looking;
 mod messages;

@@ -10,7 +10,11 @@ use rustix::process::Signal;
 use crate::harness::{Host, compiled, eventually, is_alive, kill};
 
 fn record_files(host: &Host) -> Vec<PathBuf> {
-    fs::read_dir(host.path("state/agent")).unwrap().map(|entry| entry.unwrap().path()).collect()
+    fs::read_dir(host.path("state/agent"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some())
+        .collect()
 }
 
 pub fn with_faults(mut host: Host) -> Host {
@@ -28,13 +32,20 @@ fn killing_the_server_costs_no_job_no_lease_and_no_place_in_line() {
         waiter.says("in line");
         waiter
     });
-    let before = host.status();
+    let unmetered = |host: &Host| {
+        let mut leases = host.status().leases().to_vec();
+        leases.iter_mut().for_each(|lease| {
+            ["leased_gib_hours", "used_gib_hours", "idle_seconds"].iter().for_each(|moving| _ = lease[moving].take())
+        });
+        leases
+    };
+    let before = unmetered(&host);
     // The first waiter is the last to come back.
     waiters[0].signal(Signal::STOP);
     for _ in 0..3 {
         host.take_server().kill();
         host.start_server();
-        assert_eq!(host.status().leases(), before.leases());
+        assert_eq!(unmetered(&host), before);
     }
     waiters[0].signal(Signal::CONT);
     host.touch("done");
@@ -88,7 +99,7 @@ fn a_truncated_record_is_never_read_as_all_free() {
         host.take_server().kill();
         record_files(&host).iter().for_each(|path| fs::write(path, &fs::read(path).unwrap()[..40]).unwrap());
         if database_too {
-            host.sh("rm -r state/db state/commits").ok();
+            host.sh("rm -r state/db state/log state/commits").ok();
         }
         host.start_server();
         let refused = host.run("acquire --mem 8G --wait 6s -- true").exits(75);

@@ -58,6 +58,9 @@ fn a_damaged_state_folder_is_a_clear_error_and_is_left_as_it_was() {
         let mut host = Host::one_card().served();
         host.run("acquire -- true").ok();
         host.take_server().kill();
+        // A start moves the log into sled.
+        host.start_server();
+        host.take_server().kill();
         let before = host.sh(&format!("{damage}; {CHECKSUMS}")).ok().stdout;
         let refused =
             host.run("serve --state-dir state").exits(125).said("state folder state is damaged").said("hint:");
@@ -135,4 +138,26 @@ fn sled_passes_the_store_suite() {
     let (open, restore) =
         (|name: &str| Store::open(&dir.path().join(name)), |name: &str, it| Store::restore(&dir.path().join(name), it));
     crate::with_etcd::store_suite(open, restore);
+}
+
+#[test]
+fn a_log_of_format_1_opens_whole_with_its_meters_and_totals() {
+    let host = Host::one_card();
+    host.sh(&format!("tar -xzf {FIXTURES}/log-v1.tar.gz")).ok();
+    let contents = Store::open(&host.path("state")).unwrap().1;
+    let ([(_, lease)], [(_, day)]) = (&contents.leases[..], &contents.totals[..]) else { panic!("a record is lost") };
+    assert_eq!((day.total.project.as_deref(), day.total.leases, lease.refusals), (Some("vision"), 1, 1));
+    assert!(day.total.consumption == lease.meter.total && lease.meter.total.used.0 > 0);
+}
+
+#[test]
+fn a_containers_mark_is_still_written_in_format_1() {
+    let host = Host::one_card();
+    let mark = fs::read(Path::new(FIXTURES).join("mark-v1")).unwrap();
+    let released: serde_json::Value = envelope::open(1, &mark).unwrap();
+    host.sh("printf '#!/bin/sh\ncat gpulease-*/containers/*' > bin/docker; chmod +x bin/docker").ok();
+    let written: serde_json::Value =
+        envelope::open(1, host.run("acquire -- docker run image").ok().stdout.as_bytes()).unwrap();
+    let keys = |mark: &serde_json::Value| mark.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    assert_eq!((keys(&written), &written["command"]), (keys(&released), &released["command"]));
 }

@@ -6,6 +6,7 @@ mod top;
 
 use serde_json::{Value, json};
 
+use crate::docs::ROOT;
 use crate::guard::null_driver;
 use crate::harness::{Cluster, Host, PROGRAMS, compiled, compiled_by, tool};
 
@@ -148,4 +149,21 @@ fn a_sites_own_certificate_is_used_and_must_name_the_host() {
     host.run(&format!("status --token-file token --coordinator 127.0.0.1:{port}"))
         .exits(125)
         .said("is refused: certificate not valid for name");
+}
+
+#[test]
+#[ignore = "needs what tests/run --all installs"]
+fn the_protocol_breaks_no_program_that_was_written_for_version_1() {
+    Host::new(&[])
+        .sh(&format!(
+            "HOME=$PWD {} breaking {ROOT}/proto --against {ROOT}/tests/fixtures/api-v1.binpb",
+            conda("bin/buf")
+        ))
+        .ok();
+}
+
+#[test]
+#[ignore = "needs what tests/run --all installs"]
+fn the_debian_package_its_units_and_the_alerts_pass_their_checks() {
+    Host::new(&[]).sh(&format!("{ROOT}/deploy/check {}", crate::harness::BINARY)).ok();
 }

@@ -71,3 +71,11 @@ fn stock_grpcio_works_with_stubs_made_from_the_protocol_files() {
     let expected = "snapshot True\nLEASE_STATE_GRANTED a True\nrenewed True\nFAILED_PRECONDITION ERROR_REASON_NEVER_FITS --mem all takes a whole card\nEND_REASON_RELEASED\n";
     assert_eq!(cluster.head.sh(&run).ok().stdout, expected);
 }
+
+#[test]
+#[ignore = "needs Python packages"]
+fn the_python_package_builds_as_a_wheel_and_passes_its_own_tests() {
+    let mut check = std::process::Command::new(format!("{}/python/check", crate::docs::ROOT));
+    let checked = check.env("GPULEASE_TEST_BINARY", crate::harness::BINARY).output().unwrap();
+    assert!(checked.status.success(), "{}", String::from_utf8_lossy(&[checked.stdout, checked.stderr].concat()));
+}

@@ -1,5 +1,6 @@
 //! Compiles this crate's own source again, as the library that jobs preload, and makes its 32-bit companion.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -24,6 +25,9 @@ fn main() {
         "the guard did not compile"
     );
     fs::write(out.join("empty32.so"), empty_i386_library()).expect("OUT_DIR is writable");
+    let digest = BuildHasherDefault::<DefaultHasher>::default()
+        .hash_one((fs::read(out.join("guard.so")).ok(), empty_i386_library()));
+    println!("cargo::rustc-env=GUARD_DIGEST={:08x}", digest as u32);
 }
 
 /// A shared library with nothing in it, written out word by word so that building needs no 32-bit tools.

@@ -21,7 +21,9 @@ fn a_browser_asks_for_a_token_and_then_shows_the_cluster_with_labels_as_text() {
     let locked = page(&cluster.head, &url);
     assert!(locked.contains(r#"<main id="dashboard" hidden"#) && !locked.contains("onerror"), "{locked}");
     let open = page(&cluster.head, &format!("{url}#token={}", cluster.token(Role::Viewer).reveal()));
-    for part in [r#"<main id="dashboard">"#, "&lt;img src=x onerror=alert(1)&gt;", "GPU 0 has only 3.3 GiB", "<svg"] {
+    for part in
+        [r#"<main id="dashboard">"#, "&lt;img src=x onerror=alert(1)&gt;", "a:0 has only 3.3 GiB", r#"data-gpu="0""#]
+    {
         assert!(open.contains(part), "{part} is not in {open}");
     }
     assert!(!open.contains(r#"<img src="x""#), "{open}");
@@ -34,7 +36,7 @@ fn promtool_passes_the_metrics_and_every_one_that_the_alerts_and_grafana_name_ex
     let metrics = fetch(&url, "GET /metrics", &bearer(&cluster, Role::Viewer)).1;
     std::fs::write(cluster.head.path("metrics"), &metrics).unwrap();
     cluster.head.sh("promtool check metrics < metrics").ok();
-    let deploy = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy");
+    let deploy = format!("{}/deploy", crate::docs::ROOT);
     let named = cluster
         .head
         .sh(&format!("grep -oh 'gpulease_[a-z_]*' {deploy}/prometheus/alerts.yml {deploy}/grafana/gpulease.json"))

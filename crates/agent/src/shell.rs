@@ -10,7 +10,7 @@ use gpulease_core::hold::{HostInfo, ToWrapper};
 use gpulease_core::{Denial, Lease, LeaseId, NodeName, Now, ProcessId, Simulation, Tenancy, Tick, format_duration};
 
 use gpulease_host::process;
-use gpulease_host::records::Records;
+use gpulease_host::records::{OwnRecords, Records};
 use gpulease_proto::v1::{HoldResponse, JoinRequest};
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot};
@@ -56,7 +56,7 @@ pub struct Agent {
 }
 
 pub(crate) struct Shell {
-    pub core: Core<Records>,
+    pub core: Core<OwnRecords>,
     pub uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
     /// Becomes the uplink with its hello, so that nothing meant for an earlier stream goes before that.
     pub next_uplink: Option<mpsc::UnboundedSender<JoinRequest>>,
@@ -70,13 +70,13 @@ pub(crate) struct Shell {
     last_busy: Tick,
 }
 
-impl Journal for Records {
+impl Journal for OwnRecords {
     fn save(&mut self, tenancy: &Tenancy) -> Result<(), String> {
-        Records::save(self, tenancy).map_err(|error| format!("{}: {error}", self.dir().display()))
+        OwnRecords::save(self, tenancy).map_err(|error| format!("{}: {error}", self.records.dir().display()))
     }
 
     fn forget(&mut self, id: LeaseId) {
-        Records::forget(self, id);
+        OwnRecords::forget(self, id);
     }
 }
 
@@ -99,7 +99,7 @@ impl Agent {
 
         let found = recovery::recover(&records, &users_records, &node);
         let now = gpulease_host::now().tick;
-        let mut core = Core::new(node, instance, simulation, confined_to, records);
+        let mut core = Core::new(node, instance, simulation, confined_to, OwnRecords::new(records));
         for id in found.damaged {
             tracing::warn!(lease = %id, "a record is damaged; the lease is taken to be alive");
             core.on_damaged_record(id, now);

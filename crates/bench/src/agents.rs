@@ -9,7 +9,7 @@ use gpulease_agent::core::{Action, Core, Observation};
 use gpulease_client::Cluster;
 use gpulease_core::link::FromAgent;
 use gpulease_core::{Device, DeviceReading, LeaseId, Mib, NodeName, Reading, Seat, Usage};
-use gpulease_host::records::Records;
+use gpulease_host::records::{OwnRecords, Records};
 use gpulease_host::{now, own_uid};
 use gpulease_proto::v1::agent_service_client::AgentServiceClient;
 use gpulease_proto::v1::{JoinRequest, JoinResponse};
@@ -40,14 +40,15 @@ pub fn reading<'a>(node: usize, cards: u32, seats: impl IntoIterator<Item = (Lea
 pub struct Agent {
     number: usize,
     cards: u32,
-    core: Core<Records>,
+    core: Core<OwnRecords>,
     seats: BTreeMap<LeaseId, Seat>,
 }
 
 impl Agent {
     pub fn new(number: usize, cards: u32, records: PathBuf) -> Result<Agent> {
         std::fs::create_dir_all(&records)?;
-        let core = Core::new(name(number), number as u64, None, None, Records::new(records, own_uid()));
+        let core =
+            Core::new(name(number), number as u64, None, None, OwnRecords::new(Records::new(records, own_uid())));
         Ok(Agent { number, cards, core, seats: BTreeMap::new() })
     }
 

@@ -29,8 +29,7 @@ pub async fn run(scratch: &Scratch) -> Result {
 
     let before = [activity(agent.pid())?, activity(waiter.pid())?];
     tokio::time::sleep(WATCHED).await;
-    let rollup = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", waiter.pid()))?;
-    let pss: f64 = rollup.split_whitespace().skip_while(|word| *word != "Pss:").nth(1).ok_or("no PSS")?.parse()?;
+    let pss = proportional_kib(waiter.pid())?;
     println!("At rest for {} s, with one job running and one waiting", WATCHED.as_secs());
     judge("MiB of the agent", memory(agent.pid())?.0, AtMost(15.0));
     judge(
@@ -41,4 +40,9 @@ pub async fn run(scratch: &Scratch) -> Result {
     judge("MiB (PSS) of the waiting wrapper", pss / 1024.0, AtMost(3.0));
     judge("wake-ups of the waiting wrapper", (activity(waiter.pid())?.1 - before[1].1) as f64, AtMost(0.0));
     Ok(())
+}
+
+fn proportional_kib(pid: u32) -> Result<f64> {
+    let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    Ok(rollup.split_whitespace().skip_while(|word| *word != "Pss:").nth(1).ok_or("no PSS")?.parse()?)
 }

@@ -151,7 +151,9 @@ impl Client {
             }
             tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
             pause = LAST_RETRY.min(pause * 2);
-            result = async { answer(call(self.reconnect().await?)).await }.await;
+            // Inline, it would make every call's future several times as large.
+            let again = async { answer(call(self.reconnect().await?)).await };
+            result = Box::pin(again).await;
         }
     }
 

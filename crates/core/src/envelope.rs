@@ -1,5 +1,7 @@
 //! The framing of every stored record: a line `gpulease VERSION CRC32`, then the record as JSON.
 
+use std::io::Write;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -11,11 +13,25 @@ pub enum Unreadable {
     TooNew(u32),
 }
 
+/// A field that has its default value is left out, which halves a lease's record.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 pub fn seal<T: Serialize>(version: u32, record: &T) -> Vec<u8> {
-    let mut body = serde_json::to_vec(record).expect("records have only string keys");
-    body.push(b'\n');
-    let mut sealed = format!("gpulease {version} {:08x}\n", checksum(version, &body)).into_bytes();
-    sealed.append(&mut body);
+    seal_padded(version, record, 0)
+}
+
+/// With spaces after the JSON, to make it `least` bytes long.
+pub fn seal_padded<T: Serialize>(version: u32, record: &T, least: usize) -> Vec<u8> {
+    let mut sealed = Vec::with_capacity(least.max(768));
+    writeln!(sealed, "gpulease {version} 00000000").ok();
+    let body = sealed.len();
+    serde_json::to_writer(&mut sealed, record).expect("records have only string keys");
+    sealed.resize(sealed.len().max(least.saturating_sub(1)), b' ');
+    sealed.push(b'\n');
+    let sum = checksum(version, &sealed[body..]);
+    write!(&mut sealed[body - 9..], "{sum:08x}").ok();
     sealed
 }
 

@@ -1,5 +1,6 @@
 //! The names of leases, devices, nodes and users.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::Invalid;
 use crate::text::quoted;
 
 /// Eight lower-case letters and digits. The client picks it, so it doubles as the request's idempotency key.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct LeaseId([u8; 8]);
 
@@ -28,6 +29,19 @@ impl LeaseId {
 
     pub fn as_str(&self) -> &str {
         std::str::from_utf8(&self.0).expect("an id is ASCII")
+    }
+}
+
+/// As text sorts, in one instruction: most of the ledger's time goes on looking leases up.
+impl Ord for LeaseId {
+    fn cmp(&self, other: &LeaseId) -> Ordering {
+        u64::from_be_bytes(self.0).cmp(&u64::from_be_bytes(other.0))
+    }
+}
+
+impl PartialOrd for LeaseId {
+    fn partial_cmp(&self, other: &LeaseId) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

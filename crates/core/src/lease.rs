@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::accounting::Claim;
+use crate::envelope::is_default;
 use crate::text::clean;
 use crate::{
     Device, DeviceUuid, Invalid, LeaseId, MAX_LABEL_BYTES, Memory, Meter, Mib, NodeName, Oom, Request, User, WallTime,
@@ -18,10 +19,11 @@ pub struct Ticket {
     pub id: LeaseId,
     pub owner: User,
     /// The host whose agent brought the request. `None` for one made to the coordinator, which has `terms` instead.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<NodeName>,
     pub request: Request,
     pub created_at: WallTime,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub terms: Option<Terms>,
 }
 
@@ -34,6 +36,7 @@ pub struct Terms {
     pub key: Option<String>,
     /// Of the call that made it, to tell a retry from another call with the same key.
     pub digest: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
 }
 
@@ -62,6 +65,11 @@ impl Terms {
 }
 
 impl Ticket {
+    /// The only host that it may go to, if there is only one.
+    pub fn home(&self) -> Option<&NodeName> {
+        self.node.as_ref().or(self.request.nodes.first().filter(|_| self.request.nodes.len() == 1))
+    }
+
     /// For a request that a wrapper, or an adoption, has brought to a host's agent.
     pub fn local(id: LeaseId, owner: User, node: NodeName, request: Request, created_at: WallTime) -> Ticket {
         Ticket {
@@ -86,15 +94,16 @@ pub struct Seat {
     /// The card's NVML index at the time of the grant.
     pub index: u32,
     /// Set for a MIG instance.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub instance: Option<u32>,
     pub budget: Mib,
     /// By the latest reading, and so not stored.
     #[serde(skip)]
     pub used: Mib,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub peak: Mib,
     /// Its node has no process of the lease left, though others may have.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub freed: bool,
 }
 
@@ -234,9 +243,12 @@ pub struct Lease {
     pub state: LeaseState,
     /// Empty while waiting. An ended lease keeps them, for history.
     pub seats: Vec<Seat>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub started_at: Option<WallTime>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub ended_at: Option<WallTime>,
     /// Set from the moment that the lease is ending.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub end_reason: Option<EndReason>,
     /// How often it has been offered seats, so that an agent's answer to one offer is not taken for another's.
     #[serde(default)]
@@ -250,18 +262,18 @@ pub struct Lease {
     #[serde(skip)]
     pub place: Option<u32>,
     /// A waiter whose wrapper did not take up a grant, as after Ctrl-Z. It keeps its place, and is passed over.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub suspended: bool,
     /// Why only the watchdog holds the job to its budget.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub unguarded: Option<String>,
     /// How the command ended, if a wrapper saw it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub exit: Option<Exit>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub oom: Option<Oom>,
     /// How many of its allocations have failed under the guard.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub refusals: u64,
     #[serde(default, skip_serializing_if = "Meter::is_unstarted")]
     pub meter: Meter,

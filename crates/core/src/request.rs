@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::envelope::is_default;
 use crate::text::{clean, count, quoted};
 use crate::time::MAX_DURATION;
 use crate::{Device, DeviceUuid, Invalid, LeaseId, Memory, Mib, NodeName, Priority};
@@ -28,10 +29,10 @@ pub struct Request {
     /// Per GPU.
     pub memory: Memory,
     /// While the request waits, the coordinator sets `memory` from its owner's earlier runs of the same name.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub auto: bool,
     /// What each budget may grow to on demand.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub max_memory: Option<Mib>,
     /// On each node.
     pub gpus: u32,
@@ -39,27 +40,32 @@ pub struct Request {
     #[serde(default = "one")]
     pub node_count: u32,
     /// The nodes to choose from. Empty means any.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub nodes: Vec<NodeName>,
     /// The cards to choose from, numbered as in nvidia-smi. Empty means any.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub gpu_ids: Vec<DeviceSelector>,
     /// The caller's `CUDA_VISIBLE_DEVICES`, numbered in PCI order, if it has one.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub visible: Option<Vec<DeviceSelector>>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub model: Option<String>,
     pub name: String,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub project: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub priority: Priority,
     /// A request of higher priority may displace it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub preemptible: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub time_limit: Option<Duration>,
     /// How long processes that the command leaves behind may keep the lease without holding GPU memory.
     pub linger: Duration,
     /// From TERM to KILL when the job is stopped.
     pub grace: Duration,
     /// The lease inside which this request was made.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<LeaseId>,
 }
 

@@ -8,8 +8,12 @@ fn is_active(c: char) -> bool {
 
 /// Drops control characters (white space becomes a space), trims, and cuts to `max_bytes`.
 pub fn clean(text: &str, max_bytes: usize) -> String {
+    let text = text.trim();
+    if text.len() <= max_bytes && text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return text.to_owned();
+    }
     let mut kept = String::new();
-    for c in text.trim().chars().map(|c| if c.is_whitespace() { ' ' } else { c }).filter(|&c| !is_active(c)) {
+    for c in text.chars().map(|c| if c.is_whitespace() { ' ' } else { c }).filter(|&c| !is_active(c)) {
         if kept.len() + c.len_utf8() > max_bytes {
             break;
         }

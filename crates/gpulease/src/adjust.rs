@@ -13,7 +13,7 @@ use crate::site::Site;
 use crate::status::json;
 use crate::{acquire, connect, notes};
 
-pub async fn resize(args: &ResizeArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn resize(args: ResizeArgs, site: &Site) -> Result<Exit, Failure> {
     let voice = Voice { quiet: args.quiet };
     let (client, _) = connect::reach(site, voice).await?;
     let lease = client.resize(args.id, args.mem).await?;
@@ -51,7 +51,7 @@ pub async fn adopt(args: AdoptArgs, site: &Site) -> Result<Exit, Failure> {
     output::print(&if args.data.json { format!("{:#}\n", json::lease(&lease)) } else { format!("{}\n", lease.id()) })
 }
 
-pub async fn renew(args: &RenewArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn renew(args: RenewArgs, site: &Site) -> Result<Exit, Failure> {
     let (voice, ttl) = (Voice { quiet: args.quiet }, args.ttl.map(Terms::check_ttl).transpose()?);
     let (client, _) = connect::reach(site, voice).await?;
     let mut exit = Exit::OK;

@@ -127,13 +127,13 @@ pub async fn token(command: TokenCommand, site: &Site) -> Result<Exit, Failure> 
     }
 }
 
-pub async fn ca(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn ca(args: DataArgs, site: &Site) -> Result<Exit, Failure> {
     let pem: String =
         connect::as_admin(site).await?.ca().await?.chars().filter(|c| *c == '\n' || !c.is_control()).collect();
     output::print(&if args.json { format!("{:#}\n", json!({ "pem": pem })) } else { pem })
 }
 
-pub async fn socket(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn socket(args: DataArgs, site: &Site) -> Result<Exit, Failure> {
     connect::describe(site, output::Voice { quiet: false }).await?;
     let target = site.grpc_target();
     output::print(&format!("{:#}\n", if args.json { format!("{:#}", json!({ "target": target })) } else { target }))

@@ -46,7 +46,7 @@ fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
     File::open(std::path::absolute(path)?.with_file_name(".")).and_then(|folder| folder.sync_all())
 }
 
-pub async fn take(args: &BackupArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn take(args: BackupArgs, site: &Site) -> Result<Exit, Failure> {
     let file = named(&args.file, io::stdout().is_terminal())?;
     let bytes = connect::as_admin(site).await?.backup().await?;
     let backup = backup::read(&bytes).map_err(|problem| Failure::failed(format!("what the server sent {problem}")))?;

@@ -27,11 +27,13 @@ mod status;
 mod top;
 mod why;
 
+use std::future::ready;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 
 use gpulease_host::inherited::Inherited;
 
-use cli::Command;
+use cli::{Cli, Command};
 use exit::{Exit, Failure};
 use site::Site;
 
@@ -56,48 +58,51 @@ fn run(inherited: &Inherited) -> Result<Exit, Failure> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::failed(format!("cannot start: {error}")))?;
     // Dropping the runtime would wait for calls that may hang.
-    Box::leak(Box::new(runtime)).block_on(async {
-        match cli.command {
-            Command::Serve(args) => daemon::serve(args, cli.site).await,
-            Command::Coordinator(args) => daemon::coordinator(args, cli.site).await,
-            Command::Agent(args) => daemon::agent(args, cli.site).await,
-            Command::Restore(args) => backup::restore(args, cli.site),
-            Command::Completions { shell } => cli::manual::completions(shell),
-            Command::Manual { man } => cli::manual::write(man.as_deref()),
-            command => ask(command, &Site::new(cli.site)?, inherited).await,
-        }
+    Box::leak(Box::new(runtime)).block_on(start(cli, inherited)?)
+}
+
+type Running<'a> = Pin<Box<dyn Future<Output = Result<Exit, Failure>> + 'a>>;
+
+/// In one function, all of the commands' futures would share a stack frame, each page of which every command touches.
+#[inline(never)]
+fn apart<'a, F: Future<Output = Result<Exit, Failure>> + 'a>(command: impl FnOnce() -> F) -> Running<'a> {
+    Box::pin(command())
+}
+
+fn start(Cli { command, site }: Cli, inherited: &Inherited) -> Result<Running<'_>, Failure> {
+    Ok(match command {
+        Command::Serve(args) => apart(|| daemon::serve(args, site)),
+        Command::Coordinator(args) => apart(|| daemon::coordinator(args, site)),
+        Command::Agent(args) => apart(|| daemon::agent(args, site)),
+        Command::Restore(args) => apart(|| ready(backup::restore(args, site))),
+        Command::Completions { shell } => apart(|| ready(cli::manual::completions(shell))),
+        Command::Manual { man } => apart(|| ready(cli::manual::write(man.as_deref()))),
+        command => ask(command, Box::leak(Box::new(Site::new(site)?)), inherited),
     })
 }
 
 /// The commands that are a server's clients.
-async fn ask(command: Command, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
+fn ask<'a>(command: Command, site: &'a Site, inherited: &'a Inherited) -> Running<'a> {
     match command {
-        Command::Acquire(args) => acquire::run(*args, site, inherited).await,
-        Command::Exec(args) => acquire::exec(args, site, inherited).await,
-        Command::Reserve(args) => reserve::run(&args, site, inherited).await,
-        Command::Status(args) => status::run(&args, site).await,
-        Command::Top(args) => top::run(args, site).await,
-        Command::History(args) => history::run(args, site).await,
-        Command::Report(args) => report::run(args, site).await,
-        Command::Release(args) => release::run(&args, site).await,
-        Command::Renew(args) => adjust::renew(&args, site).await,
-        Command::Resize(args) => adjust::resize(&args, site).await,
-        Command::Adopt(args) => adjust::adopt(args, site).await,
-        Command::Why(args) => why::run(&args, site).await,
-        Command::Doctor(args) => doctor::run(&args, site).await,
-        Command::Socket(args) => admin::socket(&args, site).await,
-        Command::Probe => doctor::probe::run(),
-        Command::Node(command) => admin::node(command, site).await,
-        Command::Token(command) => admin::token(command, site).await,
-        Command::Ca(args) => admin::ca(&args, site).await,
-        Command::Backup(args) => backup::take(&args, site).await,
-        Command::Serve(_)
-        | Command::Coordinator(_)
-        | Command::Agent(_)
-        | Command::Restore(_)
-        | Command::Completions { .. }
-        | Command::Manual { .. } => {
-            unreachable!("it is no client")
-        }
+        Command::Acquire(args) => apart(|| acquire::run(*args, site, inherited)),
+        Command::Exec(args) => apart(|| acquire::exec(args, site, inherited)),
+        Command::Reserve(args) => apart(|| reserve::run(*args, site, inherited)),
+        Command::Status(args) => apart(|| status::run(args, site)),
+        Command::Top(args) => apart(|| top::run(args, site)),
+        Command::History(args) => apart(|| history::run(args, site)),
+        Command::Report(args) => apart(|| report::run(args, site)),
+        Command::Release(args) => apart(|| release::run(args, site)),
+        Command::Renew(args) => apart(|| adjust::renew(args, site)),
+        Command::Resize(args) => apart(|| adjust::resize(args, site)),
+        Command::Adopt(args) => apart(|| adjust::adopt(args, site)),
+        Command::Why(args) => apart(|| why::run(args, site)),
+        Command::Doctor(args) => apart(|| doctor::run(args, site)),
+        Command::Socket(args) => apart(|| admin::socket(args, site)),
+        Command::Probe => apart(|| ready(doctor::probe::run())),
+        Command::Node(command) => apart(|| admin::node(command, site)),
+        Command::Token(command) => apart(|| admin::token(command, site)),
+        Command::Ca(args) => apart(|| admin::ca(args, site)),
+        Command::Backup(args) => apart(|| backup::take(args, site)),
+        _ => unreachable!("it is no client"),
     }
 }

@@ -87,6 +87,7 @@ pub fn print_csv(fields: &[&str], records: impl IntoIterator<Item = Value>) -> R
         Value::Null => String::new(),
         Value::String(text) if text.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) => format!("'{text}"),
         Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
         other => other.to_string(),
     };
     // Where the list separator is a semicolon, a spreadsheet starts a new cell at one that is not in quotes.

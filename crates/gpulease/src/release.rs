@@ -20,7 +20,7 @@ use crate::{connect, notes};
 /// How long after the grace period a job may take to die.
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
-pub async fn run(args: &ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn run(args: ReleaseArgs, site: &Site) -> Result<Exit, Failure> {
     let mut exit = Exit::OK;
     release(&args.ids, site, Voice { quiet: args.quiet }, |failure| exit = failure.report()).await?;
     Ok(exit)

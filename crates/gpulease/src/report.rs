@@ -93,7 +93,7 @@ fn hours(amount: MemoryTime) -> String {
 fn text(report: &UseReport, by: Option<Grouping>, now: WallTime) -> String {
     let day = timestamp(report.since).unwrap_or_default().replace("T00:00:00Z", " UTC");
     if report.totals.is_empty() {
-        return format!("Nothing has been leased since {day}.\n");
+        return format!("No such lease has held memory since {day}.\n");
     }
     let totals = |by: Grouping, heading: &str| {
         let row = |Total { user, project, consumption: it, leases }: Total| {

@@ -25,7 +25,7 @@ const EXPLAIN_EVERY: Duration = Duration::from_secs(1);
 /// How long an interrupted command tries to withdraw its request. Failing that, the TTL does.
 const WITHDRAWAL: Duration = Duration::from_secs(3);
 
-pub async fn run(args: &ReserveArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
+pub async fn run(args: ReserveArgs, site: &Site, inherited: &Inherited) -> Result<Exit, Failure> {
     let voice = Voice { quiet: args.quiet };
     let mut request =
         Request { node_count: args.nodes, nodes: args.node.clone(), ..request::build(&args.request, &[])? }

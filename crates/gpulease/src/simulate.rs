@@ -18,7 +18,8 @@ pub struct StandIns {
 }
 
 pub fn install(base: &Path, simulation: &Simulation) -> Result<StandIns, Failure> {
-    let libraries = folders::install(base, "sim", &LIBRARIES).map_err(unusable)?;
+    let digest = LIBRARIES.iter().fold(0, |sum: u32, (_, bytes)| sum.rotate_left(1) ^ crc32fast::hash(bytes));
+    let libraries = folders::install(base, &format!("sim-{digest:08x}"), &LIBRARIES).map_err(unusable)?;
     let world = base.join(format!("gpulease-sim-{:08x}", simulation.world));
     let sizes: Vec<u64> = simulation.cards.sizes().iter().map(|size| size.0).collect();
     World::create(&world, &sizes, simulation.world.into())

@@ -11,7 +11,7 @@ use crate::output::{self, Voice};
 use crate::site::Site;
 use crate::{connect, status};
 
-pub async fn run(args: &WhyArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn run(args: WhyArgs, site: &Site) -> Result<Exit, Failure> {
     let (client, _) = connect::reach(site, Voice { quiet: false }).await?;
     let (lease, wait) = client.explain(args.id).await?;
     let nodes = if lease.oom.is_some() { client.nodes().await? } else { Vec::new() };

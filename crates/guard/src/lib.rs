@@ -20,6 +20,12 @@ pub mod preload;
 pub const COUNTERS_VARIABLE: &core::ffi::CStr = c"GPULEASE_GUARD";
 pub const BELL_SUFFIX: &str = ".bell";
 
+/// Tells this build's [`LIBRARIES`] from another's.
+pub const DIGEST: &str = match option_env!("GUARD_DIGEST") {
+    Some(digest) => digest,
+    None => "",
+};
+
 /// The guard itself, and an empty library for 32-bit programs to load in its place. `None` where there is no guard.
 #[cfg(all(not(preload), target_arch = "x86_64"))]
 pub const LIBRARIES: Option<[&[u8]; 2]> = Some([

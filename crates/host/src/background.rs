@@ -65,3 +65,12 @@ pub fn raise_descriptor_limit() {
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).ok();
 }
+
+/// Gives the kernel back what reading the stored state took.
+pub fn return_free_memory() {
+    // SAFETY: it touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -5,14 +5,16 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, OsString, c_char};
+use std::ffi::{CString, OsString, c_char, c_void};
 use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use gpulease_core::ProcessId;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::inherited::Inherited;
 use crate::{process, signals};
@@ -31,40 +33,71 @@ pub enum Change {
     Stopped(i32),
 }
 
-fn c_strings(strings: impl IntoIterator<Item = OsString>) -> io::Result<Vec<CString>> {
-    strings.into_iter().map(|string| Ok(CString::new(string.into_vec())?)).collect()
+/// `execvpe` builds each candidate path on the stack and, for a script with no `#!` line, a list of the arguments.
+const STACK_BYTES: usize = 256 << 10;
+
+/// All that the child needs.
+struct Plan {
+    arguments: Vec<*const c_char>,
+    variables: Vec<*const c_char>,
+    gate: RawFd,
+    inside: RawFd,
+    inherited: Inherited,
 }
 
-fn pointers(strings: &[CString]) -> Vec<*const c_char> {
-    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+/// A null-terminated list of strings that are never freed.
+fn pointers(strings: impl IntoIterator<Item = OsString>) -> io::Result<Vec<*const c_char>> {
+    let strings = strings.into_iter().map(|string| Ok(CString::new(string.into_vec())?.into_raw().cast_const()));
+    strings.chain([Ok(std::ptr::null())]).collect()
+}
+
+extern "C" fn follow(plan: *mut c_void) -> i32 {
+    // SAFETY: `Gated::fork` passes a plan that lasts, and its lists are null-terminated.
+    unsafe {
+        let plan = &*plan.cast::<Plan>();
+        libc::close(plan.gate);
+        if libc::read(plan.inside, [0u8].as_mut_ptr().cast(), 1) == 1 {
+            plan.inherited.restore();
+            libc::execvpe(plan.arguments[0], plan.arguments.as_ptr(), plan.variables.as_ptr());
+            libc::write(plan.inside, libc::__errno_location().cast(), size_of::<i32>());
+        }
+        libc::_exit(125)
+    }
 }
 
 impl Gated {
-    /// Makes this process a subreaper, so that the job's orphans stay below it, and forks. It must have one thread,
-    /// and all signals blocked.
+    /// Makes this process a subreaper, so that the job's orphans stay below it, and starts the child. This process must
+    /// have one thread, and all signals blocked.
+    ///
+    /// The child shares this process's memory until it runs the command, as after `vfork`, which spares copying it.
     pub fn fork(
         command: &[OsString],
         environment: Vec<(OsString, OsString)>,
         inherited: &Inherited,
     ) -> io::Result<Gated> {
-        let arguments = c_strings(command.iter().cloned())?;
-        let variables = c_strings(environment.into_iter().map(|(name, value)| [name, value].join("=".as_ref())))?;
-        let (arguments, variables) = (pointers(&arguments), pointers(&variables));
-        let (gate, mut inside) = UnixStream::pair()?;
+        let arguments = pointers(command.iter().cloned())?;
+        let variables = pointers(environment.into_iter().map(|(name, value)| [name, value].join("=".as_ref())))?;
+        let (gate, inside) = UnixStream::pair()?;
+        let stack =
+            Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / 16 + arguments.len())).as_mut_ptr_range().end;
+        let plan = Plan {
+            arguments,
+            variables,
+            gate: gate.as_raw_fd(),
+            inside: inside.as_raw_fd(),
+            inherited: inherited.without_environment(),
+        };
+        let plan: *mut Plan = Box::leak(Box::new(plan));
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        // SAFETY: the child makes only system calls, on null-terminated arrays that were built before the fork.
+
+        // SAFETY: the plan and the stack are the child's alone, and are never freed. It makes only system calls, and sets
+        // `errno` only once this process waits in `open`. Emulators refuse to share memory, and then it is copied.
         let pid = unsafe {
-            let pid = libc::fork();
-            if pid == 0 {
-                drop(gate);
-                if inside.read_exact(&mut [0]).is_ok() {
-                    inherited.restore();
-                    libc::execvpe(arguments[0], arguments.as_ptr(), variables.as_ptr());
-                    inside.write_all(&io::Error::last_os_error().raw_os_error().unwrap_or(0).to_ne_bytes()).ok();
-                }
-                libc::_exit(125);
+            let start = |flags| libc::clone(follow, stack.cast(), flags | libc::SIGCHLD, plan.cast());
+            match start(libc::CLONE_VM) {
+                -1 => start(0),
+                pid => pid,
             }
-            pid
         };
         let pid = u32::try_from(pid).map_err(|_| io::Error::last_os_error())?;
         let info = process::inspect(pid).ok_or_else(|| io::Error::other("the new process is not in /proc"))?;
@@ -73,8 +106,20 @@ impl Gated {
 
     /// Lets the child run its command. An error says why it could not.
     pub fn open(mut self) -> io::Result<()> {
-        let mut errno = [0; 4];
-        match self.gate.write_all(&[1]).and_then(|()| self.gate.read_exact(&mut errno)) {
+        let (mut errno, opened, mut was_stopped) = ([0; 4], self.gate.write_all(&[1]), false);
+        // Ctrl-Z can stop the child before its `exec`. It is let through that, and stopped again where it can be followed.
+        while poll(&mut [PollFd::new(&self.gate, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 50_000_000 }))
+            == Ok(0)
+        {
+            if process::find(self.process).is_some_and(|child| child.stopped) {
+                signals::send(self.process.pid as i32, libc::SIGCONT);
+                was_stopped = true;
+            }
+        }
+        if was_stopped {
+            signals::send(self.process.pid as i32, libc::SIGTSTP);
+        }
+        match opened.and_then(|()| self.gate.read_exact(&mut errno)) {
             Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
             // The gate closes on exec. If the child was killed instead, its status will say so.
             Err(_) => Ok(()),
@@ -118,4 +163,18 @@ pub fn start_apart(mut command: Command) -> io::Result<u32> {
         })
     };
     command.spawn().map(|child| child.id())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_that_is_stopped_at_its_gate_does_not_hang_its_parent() {
+        let child = Gated::fork(&["true".into()], Vec::new(), &Inherited::capture()).unwrap();
+        let pid = child.process.pid;
+        signals::send(pid as i32, libc::SIGSTOP);
+        assert!(child.open().is_ok());
+        kill_and_reap(pid);
+    }
 }

@@ -23,6 +23,9 @@ pub fn own(base: &Path, parts: &[&str]) -> io::Result<PathBuf> {
 fn make_own(path: &Path) -> io::Result<()> {
     use std::os::unix::fs::DirBuilderExt;
     let named = |error: io::Error| io::Error::new(error.kind(), format!("cannot use {}: {error}", path.display()));
+    if is_folder_of(path, own_uid()) {
+        return Ok(());
+    }
     match fs::DirBuilder::new().mode(0o755).create(path) {
         // The umask may have taken the read bits that colleagues' servers need.
         Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755)).map_err(named),
@@ -45,20 +48,17 @@ pub fn everyones(base: &Path) -> Vec<(u32, PathBuf)> {
     fs::read_dir(base).into_iter().flatten().flatten().filter_map(owned).collect()
 }
 
-/// Puts libraries in a folder of the caller's that is named for their contents, and returns it. They arrive by
+/// Puts libraries in a folder of the caller's whose `name` tells their contents, and returns it. They arrive by
 /// rename, since replacing a loaded library in place crashes whoever has it loaded.
-pub fn install(base: &Path, kind: &str, files: &[(&str, &[u8])]) -> io::Result<PathBuf> {
-    let mut hasher = crc32fast::Hasher::new();
-    files.iter().for_each(|(_, bytes)| hasher.update(bytes));
-    let name = format!("{kind}-{:08x}", hasher.finalize());
-    let dir = own(base, &[&name])?;
+pub fn install(base: &Path, name: &str, files: &[(&str, &[u8])]) -> io::Result<PathBuf> {
+    let dir = own(base, &[name])?;
     for (file, bytes) in files {
         let path = dir.join(file);
         if fs::metadata(&path).is_ok_and(|found| found.len() == bytes.len() as u64) {
             continue;
         }
         if let Some((folder, _)) = file.split_once('/') {
-            own(base, &[&name, folder])?;
+            own(base, &[name, folder])?;
         }
         let draft = dir.join(format!(".new-{}", std::process::id()));
         fs::write(&draft, bytes)?;

@@ -7,17 +7,17 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpulease_core::LeaseId;
 use gpulease_guard::counters::Counters;
 use gpulease_guard::{BELL_SUFFIX, LIBRARIES};
-use rustix::fs::{CWD, FallocateFlags, Mode, fallocate, mkfifoat};
+use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use crate::folders;
+use crate::{folders, spares};
 
 /// glibc's loader puts the processor's name here, so a 32-bit program finds an empty library of its own kind and
 /// complains of nothing. musl's expands nothing, finds no such file, and passes over it in silence.
@@ -26,6 +26,7 @@ const FOR_64_BITS: [&str; 4] = ["guard.so", "x86_64/guard.so", "haswell/guard.so
 const FOR_32_BITS: [&str; 3] = ["i686/guard.so", "i586/guard.so", "i386/guard.so"];
 
 const COUNTERS: &str = "counters";
+const BELL: &str = "bell";
 
 /// Counters that nothing has used for this long, and that nothing holds, are a killed wrapper's.
 const ABANDONED_AFTER: Duration = Duration::from_secs(86_400);
@@ -38,9 +39,15 @@ pub fn install(base: &Path) -> Result<OsString, String> {
     }
     let files: Vec<_> =
         FOR_64_BITS.map(|name| (name, guard)).into_iter().chain(FOR_32_BITS.map(|name| (name, empty))).collect();
-    let dir = folders::install(base, "guard", &files).map_err(|error| error.to_string())?;
+    let dir = folders::install(base, &format!("guard-{}", gpulease_guard::DIGEST), &files)
+        .map_err(|error| error.to_string())?;
     may_execute(&dir.join(FOR_64_BITS[0])).map_err(|_| "the runtime folder is mounted noexec")?;
     Ok(dir.join(PRELOADED).into())
+}
+
+/// `preload` is what [`install`] gave.
+pub fn is_installed(preload: &OsStr) -> bool {
+    Path::new(preload).ancestors().nth(2).is_some_and(|dir| FOR_64_BITS.iter().all(|name| dir.join(name).exists()))
 }
 
 /// The loader would only warn, in every process of the job, and run it unguarded.
@@ -79,6 +86,10 @@ fn bell_of(path: &Path) -> PathBuf {
     bell.into()
 }
 
+fn is_at(file: &File, path: &Path) -> bool {
+    file.metadata().is_ok_and(|own| fs::metadata(path).is_ok_and(|there| own.ino() == there.ino()))
+}
+
 fn map(file: File, length: usize, new_with_seats: Option<usize>) -> io::Result<(Counters, &'static File)> {
     let file = Box::leak(Box::new(file));
     // SAFETY: the mapping is of the whole file, and both are kept for the rest of the process.
@@ -97,18 +108,14 @@ impl CounterFile {
         loop {
             if let Ok(file) = File::options().read(true).write(true).open(&path) {
                 // What an earlier command left may be from before a resize.
-                if file.try_lock().is_ok() && !has_live_slot(&file) && file.metadata()?.nlink() > 0 {
+                if file.try_lock().is_ok() && !has_live_slot(&file) && is_at(&file, &path) {
                     fs::remove_file(&path)?;
                 }
                 file.lock_shared()?;
-                let about = file.metadata()?;
                 // Otherwise the last wrapper has just removed it.
-                if about.nlink() > 0 {
-                    return map(file, about.len() as usize, None).map(|(counters, file)| CounterFile {
-                        counters,
-                        path,
-                        file,
-                    });
+                if is_at(&file, &path) {
+                    let length = file.metadata()?.len() as usize;
+                    return map(file, length, None).map(|(counters, file)| CounterFile { counters, path, file });
                 }
             }
             let draft = path.with_extension(std::process::id().to_string());
@@ -122,12 +129,11 @@ impl CounterFile {
     }
 
     fn make(draft: &Path, seats: usize, prepare: impl Fn(&Counters)) -> io::Result<(Counters, &'static File)> {
-        let file = File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(draft)?;
+        spares::take(COUNTERS, draft);
+        let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(draft)?;
         let length = Counters::bytes_for(seats);
         // On a full disk, a write to a hole would kill the job with SIGBUS.
-        if fallocate(&file, FallocateFlags::empty(), 0, length as u64).is_err() {
-            io::Write::write_all(&mut &file, &vec![0; length])?;
-        }
+        file.write_all_at(&vec![0; length], 0).and_then(|()| file.set_len(length as u64))?;
         file.lock_shared()?;
         map(file, length, Some(seats)).inspect(|(counters, _)| prepare(counters))
     }
@@ -135,7 +141,9 @@ impl CounterFile {
     /// A FIFO that becomes readable when a process of the job wants help.
     pub fn bell(&self) -> io::Result<OwnedFd> {
         let path = bell_of(&self.path);
-        mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).ok();
+        if !spares::take(BELL, &path) {
+            mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).ok();
+        }
         Ok(File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?.into())
     }
 
@@ -150,9 +158,13 @@ impl CounterFile {
 
     /// Removes the files, unless another wrapper or a process of the job still uses them.
     pub fn remove_if_unused(&self) {
-        if self.file.try_lock().is_ok() && !has_live_slot(self.file) {
-            fs::remove_file(bell_of(&self.path)).ok();
-            fs::remove_file(&self.path).ok();
+        if self.file.try_lock().is_ok() && !has_live_slot(self.file) && is_at(self.file, &self.path) {
+            // A container may still have them mounted.
+            let is_private = self.file.metadata().is_ok_and(|about| about.mode() & 0o077 == 0);
+            for (kind, path) in [(BELL, &bell_of(&self.path)), (COUNTERS, &self.path)] {
+                if is_private { spares::give(kind, path) } else { _ = fs::remove_file(path) }
+            }
+            self.file.unlock().ok();
         }
     }
 }

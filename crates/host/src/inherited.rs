@@ -47,6 +47,10 @@ impl Inherited {
             && !self.blocked.contains(signal)
     }
 
+    pub(crate) fn without_environment(&self) -> Inherited {
+        Inherited { environment: Vec::new(), ..*self }
+    }
+
     pub(crate) fn restore(&self) {
         OVERRIDDEN
             .iter()
@@ -65,11 +69,12 @@ pub(crate) fn open_descriptors() -> Vec<RawFd> {
 pub fn let_go_of_pipes() {
     let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
     for descriptor in open_descriptors().into_iter().filter(|descriptor| *descriptor != 2) {
-        let kind = fs::metadata(format!("/proc/self/fd/{descriptor}")).map(|about| about.file_type());
+        let kind = || fs::metadata(format!("/proc/self/fd/{descriptor}")).map(|about| about.file_type());
         // SAFETY: what this process opened itself is close-on-exec, so no Rust value owns the others. The number
         // stays open.
         unsafe {
-            if libc::fcntl(descriptor, libc::F_GETFD) == 0 && kind.is_ok_and(|kind| kind.is_fifo() || kind.is_socket())
+            if libc::fcntl(descriptor, libc::F_GETFD) == 0
+                && kind().is_ok_and(|kind| kind.is_fifo() || kind.is_socket())
             {
                 libc::dup3(null.as_raw_fd(), descriptor, libc::O_CLOEXEC);
             }

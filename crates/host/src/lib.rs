@@ -11,6 +11,7 @@ pub mod membership;
 pub mod process;
 pub mod records;
 pub mod signals;
+mod spares;
 pub mod witness;
 
 use std::time::UNIX_EPOCH;

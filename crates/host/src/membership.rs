@@ -30,7 +30,8 @@ pub struct Roster {
     known: BTreeMap<ProcessId, LeaseId>,
     /// `None` where the owner is not known.
     owners: BTreeMap<LeaseId, Option<u32>>,
-    wrappers: Vec<(LeaseId, ProcessId)>,
+    /// Each wrapper that has started its command: the lease, and the command.
+    wrappers: BTreeMap<ProcessId, (LeaseId, ProcessId)>,
 }
 
 impl Roster {
@@ -39,7 +40,9 @@ impl Roster {
         for tenancy in tenancies {
             let id = tenancy.lease.id();
             roster.owners.insert(id, Some(tenancy.lease.ticket.owner.uid));
-            roster.wrappers.extend(tenancy.wrapper.filter(|_| tenancy.command.is_some()).map(|wrapper| (id, wrapper)));
+            roster
+                .wrappers
+                .extend(tenancy.wrapper.zip(tenancy.command).map(|(wrapper, command)| (wrapper, (id, command))));
             // A nested lease's wrapper is its own, even if it is the outer lease's command.
             roster.known.extend(tenancy.wrapper.iter().chain(&tenancy.attached).map(|process| (*process, id)));
             commands.extend(tenancy.command.map(|process| (process, id)));
@@ -78,7 +81,14 @@ impl Roster {
         if self.known.is_empty() {
             return None;
         }
-        lineage(process, inspect).find_map(|ancestor| self.known.get(&ancestor.id).copied())
+        let mut below = None;
+        lineage(process, inspect).find_map(|ancestor| {
+            let through = below.replace(ancestor.id).zip(self.wrappers.get(&ancestor.id));
+            self.known
+                .get(&ancestor.id)
+                .copied()
+                .filter(|_| through.is_none_or(|(child, (_, command))| !is_elder(child, *command)))
+        })
     }
 
     fn carried(&self, process: &Info) -> Option<LeaseId> {
@@ -90,11 +100,12 @@ impl Roster {
     /// The children of each lease's wrapper, orphans of the job among them. If the wrapper is killed, nothing else ties
     /// those to the lease.
     pub fn wards(&self) -> Vec<(LeaseId, ProcessId)> {
-        let of_wrapper = |(id, wrapper): &(LeaseId, ProcessId)| {
-            let own = |info: &Info| !is_apart(info) && info.name.as_bytes() != witness::NAME.to_bytes();
-            children(wrapper.pid).into_iter().flatten().filter(own).map(|info| (*id, info.id)).collect::<Vec<_>>()
+        let of_wrapper = |(wrapper, (id, command)): (&ProcessId, &(LeaseId, ProcessId))| {
+            let own =
+                children(wrapper.pid).into_iter().filter_map(process::inspect).filter(|info| is_of_job(info, *command));
+            own.map(|info| (*id, info.id)).collect::<Vec<_>>()
         };
-        self.wrappers.iter().filter(|(_, wrapper)| process::find(*wrapper).is_some()).flat_map(of_wrapper).collect()
+        self.wrappers.iter().filter(|(wrapper, _)| process::find(**wrapper).is_some()).flat_map(of_wrapper).collect()
     }
 
     /// Looks through all processes for the members of `leases`.
@@ -131,22 +142,37 @@ impl Roster {
     }
 }
 
-/// `None` stands for a child that has just exited. Some kernels list none at all.
-fn children(pid: u32) -> Vec<Option<Info>> {
+/// Zombies too. Some kernels list none at all.
+fn children(pid: u32) -> Vec<u32> {
     let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    listed.split_whitespace().map(|child| process::inspect(child.parse().ok()?)).collect()
+    listed.split_whitespace().flat_map(str::parse).collect()
 }
 
-/// Whether all that is below this process is a server that a job has started.
-pub fn has_only_servers_below() -> bool {
-    let children = children(std::process::id());
-    !children.is_empty() && children.iter().all(|child| child.as_ref().is_some_and(is_apart))
+/// A child that a wrapper had before its command, taken over from the shell that it replaced, as after
+/// `tensorboard & exec gpulease …` or with `> >(tee log)`.
+fn is_elder(child: ProcessId, command: ProcessId) -> bool {
+    // Within one clock tick PIDs rise, unless they wrap round.
+    child.start < command.start
+        || (child.start == command.start && (1..1000).contains(&command.pid.wrapping_sub(child.pid)))
+}
+
+/// For a child of the wrapper that has started `command`.
+fn is_of_job(child: &Info, command: ProcessId) -> bool {
+    !is_apart(child) && !is_elder(child.id, command) && child.name.as_bytes() != witness::NAME.to_bytes()
+}
+
+/// Whether this process has children, and none is of the job that began with `command`.
+pub fn has_only_strangers_below(command: ProcessId) -> bool {
+    let (children, is_stranger) = (children(std::process::id()), |info: Info| !is_of_job(&info, command));
+    !children.is_empty() && children.into_iter().all(|pid| process::inspect(pid).is_some_and(is_stranger))
 }
 
 /// What a job may start, and is no part of it: a background server, and the process with which rootless podman keeps
 /// its user namespace.
 fn is_apart(info: &Info) -> bool {
-    [SERVER_NAME, "catatonit", "podman pause"].contains(&info.name.as_str())
+    let only_pauses =
+        || std::fs::read(format!("/proc/{}/cmdline", info.id.pid)).is_ok_and(|line| line.ends_with(b"catatonit\0-P\0"));
+    [SERVER_NAME, "podman pause"].contains(&info.name.as_str()) || (info.name == "catatonit" && only_pauses())
 }
 
 fn table() -> HashMap<u32, Info> {
@@ -159,13 +185,16 @@ fn lineage(process: &Info, inspect: impl Fn(u32) -> Option<Info>) -> impl Iterat
     ancestors.take(MAX_DEPTH).take_while(|info| !is_apart(info))
 }
 
-/// Everything below a process, parents before their children.
+/// Everything below a process, parents before their children. With a `command`, only what is of its job.
 ///
 /// A signal must go round in that order. A launcher that saw its workers die before its own TERM came would exit, or
 /// start them again, and never save its work.
-pub fn descendants(root: u32) -> Vec<Info> {
+pub fn descendants(root: u32, command: Option<ProcessId>) -> Vec<Info> {
     let table = table();
-    let depth = |info: &Info| lineage(info, |pid| table.get(&pid).cloned()).position(|it| it.parent == root);
+    let depth = |info: &Info| {
+        lineage(info, |pid| table.get(&pid).cloned())
+            .position(|it| it.parent == root && command.is_none_or(|command| is_of_job(&it, command)))
+    };
     let mut found: Vec<(usize, &Info)> = table.values().filter_map(|info| Some((depth(info)?, info))).collect();
     found.sort_by_key(|(depth, info)| (*depth, info.id.start, info.id.pid));
     found.into_iter().map(|(_, info)| info.clone()).collect()
@@ -184,7 +213,7 @@ mod tests {
         let mut top =
             Command::new("sh").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         top.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-        let found = descendants(top.id());
+        let found = descendants(top.id(), None);
         top.wait().unwrap();
         assert_eq!(found.iter().map(|info| info.parent).collect::<Vec<_>>(), [top.id(), found[0].id.pid]);
     }

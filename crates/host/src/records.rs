@@ -3,6 +3,7 @@
 //! The agent keeps a folder of them, and in the no-set-up mode so does each user. They must outlive a server but not
 //! the host, so they are never synced, and those from another boot mean nothing.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -12,12 +13,16 @@ use std::sync::LazyLock;
 use gpulease_core::{LeaseId, Tenancy, envelope};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::process;
+use crate::{process, spares};
 
 /// The format of the records that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
 const MAX_RECORD_BYTES: u64 = 1 << 20;
 const MAX_RECORDS: usize = 100_000;
+/// A write within one page is whole or not made, whenever the process is killed.
+const PAGE: usize = 4096;
+const READ_ATTEMPTS: usize = 4;
+const SPARE: &str = "record";
 
 static BOOT: LazyLock<String> = LazyLock::new(crate::boot_id);
 
@@ -25,6 +30,14 @@ static BOOT: LazyLock<String> = LazyLock::new(crate::boot_id);
 pub struct Records {
     dir: PathBuf,
     owner: u32,
+}
+
+/// A folder that nobody reads while its owner runs, so that a record can be written over where it lies.
+#[derive(Debug)]
+pub struct OwnRecords {
+    pub records: Records,
+    /// The leases whose files are one page long.
+    paged: HashSet<LeaseId>,
 }
 
 /// A folder's contents.
@@ -50,20 +63,26 @@ impl Records {
     }
 
     pub fn save(&self, tenancy: &Tenancy) -> io::Result<()> {
-        let path = self.path(tenancy.lease.id());
-        let draft = path.with_extension("new");
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o644).open(&draft)?;
+        self.replace(tenancy.lease.id(), &envelope::seal(FORMAT_VERSION, tenancy))
+    }
+
+    fn replace(&self, id: LeaseId, sealed: &[u8]) -> io::Result<()> {
+        let path = self.path(id);
+        let draft = path.with_extension(format!("{}.new", std::process::id()));
+        spares::take(SPARE, &draft);
+        let mut file = File::options().write(true).create(true).truncate(false).mode(0o644).open(&draft)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
-        file.write_all(&envelope::seal(FORMAT_VERSION, tenancy))?;
+        file.write_all(sealed).and_then(|()| file.set_len(sealed.len() as u64))?;
         // Renaming over a file makes ext4 write it out at once; exchanging the two does not.
         match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
-            Ok(()) => fs::remove_file(draft),
-            Err(_) => fs::rename(draft, path),
+            Ok(()) => spares::give(SPARE, &draft),
+            Err(_) => fs::rename(draft, path)?,
         }
+        Ok(())
     }
 
     pub fn forget(&self, id: LeaseId) {
-        fs::remove_file(self.path(id)).ok();
+        spares::give(SPARE, &self.path(id));
     }
 
     pub fn get(&self, id: LeaseId) -> Option<Tenancy> {
@@ -83,8 +102,7 @@ impl Records {
 
     /// Removes what other boots left.
     pub fn sweep_earlier_boots(&self) {
-        let stale =
-            |(id, path): &(LeaseId, PathBuf)| *path != self.path(*id) && path.extension() != Some("new".as_ref());
+        let stale = |(id, path): &(LeaseId, PathBuf)| *path != self.path(*id);
         self.files().filter(stale).for_each(|(_, path)| _ = fs::remove_file(path));
     }
 
@@ -114,6 +132,12 @@ impl Records {
 
     /// `None` if there is no such record. The folder may be another user's, so nothing in it is taken on trust.
     fn read(&self, id: LeaseId) -> io::Result<Option<Tenancy>> {
+        // While it is read, the file may be replaced, and then be written over as a spare.
+        let mut attempts = std::iter::repeat_with(|| self.read_once(id)).take(READ_ATTEMPTS);
+        attempts.find(Result::is_ok).unwrap_or_else(|| self.read_once(id))
+    }
+
+    fn read_once(&self, id: LeaseId) -> io::Result<Option<Tenancy>> {
         let file =
             match File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(self.path(id)) {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ELOOP | libc::ENXIO)) => {
@@ -132,5 +156,27 @@ impl Records {
             Ok(lease) if lease.id() == id => Ok(Some(Tenancy { lease, ..tenancy })),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
+    }
+}
+
+impl OwnRecords {
+    pub fn new(records: Records) -> OwnRecords {
+        OwnRecords { records, paged: HashSet::new() }
+    }
+
+    pub fn save(&mut self, tenancy: &Tenancy) -> io::Result<()> {
+        let (id, sealed) = (tenancy.lease.id(), envelope::seal_padded(FORMAT_VERSION, tenancy, PAGE));
+        let (was_paged, fits) = (self.paged.remove(&id), sealed.len() == PAGE);
+        let write_over = || File::options().write(true).open(self.records.path(id))?.write_all(&sealed);
+        if !(was_paged && fits && write_over().is_ok()) {
+            self.records.replace(id, &sealed)?;
+        }
+        self.paged.extend(fits.then_some(id));
+        Ok(())
+    }
+
+    pub fn forget(&mut self, id: LeaseId) {
+        self.paged.remove(&id);
+        self.records.forget(id);
     }
 }

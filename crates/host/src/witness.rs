@@ -3,6 +3,9 @@
 //! A signal sent to the whole process group has reached the job already; one sent to the wrapper alone has not. The
 //! two look the same to the wrapper. So a sibling in the group, the witness, blocks all signals, and the wrapper
 //! passes on only those that the witness did not get too.
+//!
+//! A fork is a tenth of what a short job pays. So at first the witness is a stand-in that shares the wrapper's memory.
+//! That one cannot have a command line of its own, and gives way to a forked one if the job lasts.
 
 #![allow(unsafe_code)]
 
@@ -23,6 +26,9 @@ type Message = [u64; 2];
 
 pub struct Witness {
     job: ProcessId,
+    stand_in: Option<u32>,
+    /// The signals that the stand-in had got when it gave way, a bit each.
+    inherited: u64,
     sibling: Option<(u32, UnixStream)>,
 }
 
@@ -30,7 +36,18 @@ impl Witness {
     /// Call it after forking the job, with one thread and all signals blocked. If it cannot fork, it goes by each
     /// signal's sender instead.
     pub fn start(job: ProcessId) -> Witness {
-        Witness { job, sibling: fork(job).ok() }
+        let stand_in = start_stand_in();
+        Witness { job, stand_in, inherited: 0, sibling: stand_in.is_none().then(|| fork(job).ok()).flatten() }
+    }
+
+    /// Replaces the stand-in. For a moment there are both, so no signal goes unseen.
+    pub fn settle(&mut self) {
+        if let Some(stand_in) = self.stand_in.take() {
+            self.sibling = fork(self.job).ok();
+            let status = procfs::process::Process::new(stand_in as i32).and_then(|process| process.status());
+            self.inherited = status.map_or(0, |status| status.shdpnd);
+            child::kill_and_reap(stand_in);
+        }
     }
 
     /// Passes a signal that the wrapper received on to the job, unless the job has it.
@@ -38,7 +55,10 @@ impl Witness {
         if sender == std::process::id() || self.sibling.as_ref().is_some_and(|(pid, _)| *pid == sender) {
             return;
         }
-        let to_group = self.ask([signal as u64, 0]).unwrap_or(sender == 0);
+        self.settle();
+        let bit = 1 << (signal - 1);
+        let to_group = self.ask([signal as u64, 0]).unwrap_or(sender == 0) || self.inherited & bit != 0;
+        self.inherited &= !bit;
         let Some(job) = process::find(self.job) else { return };
         let own_group = rustix::process::getpgrp().as_raw_nonzero().get() as u32;
         if to_group && job.group != own_group && job.group == job.id.pid {
@@ -53,6 +73,7 @@ impl Witness {
     /// is continued or killed on its own, or at the deadline.
     pub fn stop_with_job(&mut self, signal: i32, deadline: Option<Tick>) {
         if process::find(self.job).is_some_and(|job| job.stopped) {
+            self.settle();
             self.ask([0, deadline.map_or(u64::MAX, |deadline| deadline.0)]);
             signals::suffer(signal);
         }
@@ -61,17 +82,17 @@ impl Witness {
     /// Notes that a child has been reaped, in case it was the witness.
     pub fn reaped(&mut self, pid: u32) {
         self.sibling.take_if(|(own, _)| *own == pid);
+        self.stand_in.take_if(|own| *own == pid);
     }
 
     pub fn pid(&self) -> Option<u32> {
-        self.sibling.as_ref().map(|(pid, _)| *pid)
+        self.sibling.as_ref().map(|(pid, _)| *pid).or(self.stand_in)
     }
 
     /// Ends the witness and waits for it.
     pub fn dismiss(&mut self) {
-        if let Some((pid, _)) = self.sibling.take() {
-            child::kill_and_reap(pid);
-        }
+        self.pid().into_iter().for_each(child::kill_and_reap);
+        (self.sibling, self.stand_in) = (None, None);
     }
 
     fn ask(&mut self, message: Message) -> Option<bool> {
@@ -90,6 +111,23 @@ impl Witness {
             link.write_all(message.map(u64::to_ne_bytes).as_flattened()).and_then(|()| link.read_exact(&mut answer));
         asked.inspect_err(|_| self.dismiss()).ok().map(|()| answer[0] == 1)
     }
+}
+
+/// A process that only gathers the signals that it blocks, and dies with the wrapper.
+fn start_stand_in() -> Option<u32> {
+    extern "C" fn sleep(wrapper: *mut libc::c_void) -> i32 {
+        use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+        rustix::thread::set_name(NAME).ok();
+        set_parent_process_death_signal(Some(Signal::KILL)).ok();
+        while getppid().is_some_and(|parent| parent.as_raw_nonzero().get() as usize == wrapper.addr()) {
+            rustix::event::pause();
+        }
+        0
+    }
+    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(1024)).as_mut_ptr_range().end;
+    let (flags, wrapper) = (libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD, std::process::id() as usize);
+    // SAFETY: the stack is the child's alone and is never freed, and the child makes only raw system calls.
+    u32::try_from(unsafe { libc::clone(sleep, stack.cast(), flags, std::ptr::without_provenance_mut(wrapper)) }).ok()
 }
 
 fn fork(job: ProcessId) -> io::Result<(u32, UnixStream)> {

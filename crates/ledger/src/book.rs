@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map};
 use std::ops::Bound;
 
 use gpulease_core::accounting::Claim;
-use gpulease_core::{Lease, LeaseId, LeaseState, Mib, NodeName, Now, Priority, Seat, Tick, User};
+use gpulease_core::{Consumption, Lease, LeaseId, LeaseState, Mib, NodeName, Now, Priority, Seat, Tick, User};
 
 use crate::Effects;
 use crate::limits::Counts;
@@ -44,6 +44,8 @@ pub(crate) struct Entry {
     /// How far its meter goes, and when that was last booked.
     pub metered_at: Tick,
     pub booked_at: Tick,
+    /// What was last counted for a time with no readings, while that is in doubt.
+    pub gap: Option<(Tick, Consumption)>,
 }
 
 impl Entry {
@@ -65,6 +67,7 @@ impl Entry {
             warned_at: None,
             metered_at: Tick::default(),
             booked_at: Tick::default(),
+            gap: None,
         }
     }
 

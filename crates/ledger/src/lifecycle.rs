@@ -154,7 +154,7 @@ impl Ledger {
     pub(crate) fn end(&mut self, mut lease: Lease, reason: EndReason, now: Now, out: &mut Effects) {
         lease.seats.iter_mut().for_each(|seat| seat.measure(Mib::ZERO));
         self.end_resize(lease.id(), Err(Reason::WrongState.because(format!("lease {} has ended", lease.id()))), out);
-        self.stop_meter(lease.id(), now, out);
+        self.stop_meter(lease.id(), reason, now, out);
         out.news.push(News::Ended(reason, lease.oom.as_ref().map(|oom| oom.cause)));
         let ended = Lease { state: LeaseState::Ended, end_reason: Some(reason), ended_at: Some(now.wall), ..lease };
         self.book.put(ended, &mut out.changed);

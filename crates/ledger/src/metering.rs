@@ -1,21 +1,24 @@
 //! Sums each lease's budget and use over time, and keeps the sums by day, user and project.
 //!
 //! The span since the last reading counts at the new reading's figures. That also fills a gap in which the agent or the
-//! coordinator was away, so a meter need be stored only now and then.
+//! coordinator was away, so a meter need be stored only now and then. A gap is taken back if the job then
+//! proves to have gone, since nobody knows when it went.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpulease_core::{
-    Cause, Consumption, Day, DayTotal, EndReason, Lease, LeaseId, LeaseState, MemoryTime, Now, Total, UseReport,
-    WallTime,
+    Cause, Consumption, Day, DayTotal, EndReason, Lease, LeaseId, LeaseState, MemoryTime, Now, READING_MAX_AGE, Total,
+    UseReport, WallTime,
 };
 
 use crate::book::Entry;
 use crate::lines::{Party, party_of};
 use crate::{Effects, Ledger};
 
+/// How long after a gap an agent may take to find that a job has gone.
+const DOUBT: Duration = Duration::from_secs(10);
 const BOOK_EVERY: Duration = Duration::from_secs(600);
 /// How many totals are kept. The oldest go first.
 const MOST_TOTALS: usize = 20_000;
@@ -62,7 +65,8 @@ impl Totals {
             self.rows.entry(number).or_insert(DayTotal { day, total: Total { user, project, ..Total::default() } });
 
         let meter = &mut entry.lease.meter;
-        row.total.consumption += meter.total - std::mem::replace(&mut meter.booked, meter.total);
+        let certain = meter.total - entry.gap.map(|(_, amount)| amount).unwrap_or_default();
+        row.total.consumption += certain - std::mem::replace(&mut meter.booked, certain);
         row.total.leases += u64::from(ended);
         entry.booked_at = now.tick;
         out.metered.insert(entry.lease.id());
@@ -92,7 +96,11 @@ impl Entry {
         }
         let span = now.tick.since(std::mem::replace(&mut self.metered_at, now.tick));
         let (leased, used) = (lease.total(|seat| seat.budget), lease.total(|seat| seat.used));
-        lease.meter.total += Consumption { leased: MemoryTime::of(leased, span), used: MemoryTime::of(used, span) };
+        let amount = Consumption { leased: MemoryTime::of(leased, span), used: MemoryTime::of(used, span) };
+        lease.meter.total += amount;
+        self.gap = (span > READING_MAX_AGE)
+            .then_some((now.tick, amount))
+            .or(self.gap.filter(|(at, _)| now.tick.since(*at) < DOUBT));
         lease.meter.read_at = now.wall;
         now.tick.since(self.booked_at) >= BOOK_EVERY
     }
@@ -111,9 +119,14 @@ impl Ledger {
         self.book.totals.rows.get(&number)
     }
 
-    pub(crate) fn stop_meter(&mut self, id: LeaseId, now: Now, out: &mut Effects) {
+    pub(crate) fn stop_meter(&mut self, id: LeaseId, reason: EndReason, now: Now, out: &mut Effects) {
         let Some(entry) = self.book.entries.get_mut(&id).filter(|entry| entry.lease.holds_memory()) else { return };
         entry.run_meter(now, out);
+        if let Some((_, amount)) =
+            entry.gap.take().filter(|_| matches!(reason, EndReason::Lost | EndReason::NodeRemoved))
+        {
+            entry.lease.meter.total = entry.lease.meter.total - amount;
+        }
         if !entry.lease.meter.is_unstarted() {
             self.book.totals.book(entry, true, now, out);
         }

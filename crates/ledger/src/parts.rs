@@ -107,6 +107,7 @@ impl Ledger {
             if *admitted != lease.nodes() {
                 return;
             }
+            *admitted = Default::default();
         }
         lease.state = lease.state.max(theirs.state).max(LeaseState::Granted);
 

@@ -33,7 +33,8 @@ struct Use {
 }
 
 fn kept(span: Duration) -> f64 {
-    0.5f64.powf(span.div_duration_f64(HALF_LIFE))
+    // The C library's would have every command load libm.
+    libm::exp2(-span.div_duration_f64(HALF_LIFE))
 }
 
 impl Use {

@@ -1,15 +1,19 @@
 //! How records lie in sled.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use crate::contents::unseal;
-use crate::{Problem, Records};
+use gpulease_core::envelope;
 
-pub(crate) const COMMITS_KEY: &str = "commits";
+use crate::contents::unseal;
+use crate::{Changes, FORMAT_VERSION, Problem, Records};
+
+const COMMITS_KEY: &str = "commits";
 /// sled moves large tree nodes to files that it never syncs. Values of this size keep them all in its log.
 const PART_BYTES: usize = 2000;
+const SLICE: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Found {
@@ -19,16 +23,59 @@ pub(crate) struct Found {
 }
 
 pub(crate) fn open(path: &Path) -> sled::Result<sled::Db> {
-    sled::Config::new().path(path).cache_capacity(16 << 20).flush_every_ms(None).open()
+    sled::Config::new().path(path).cache_capacity(1 << 20).flush_every_ms(None).open()
 }
 
-/// Replaces a record that had `old_parts` parts, and returns how many it has now.
-pub(crate) fn write(batch: &mut sled::Batch, name: &str, sealed: Option<&[u8]>, old_parts: usize) -> usize {
-    let key = |part: usize| format!("{name}/{part:03}").into_bytes();
-    let parts: Vec<&[u8]> = sealed.unwrap_or_default().chunks(PART_BYTES).collect();
-    parts.iter().enumerate().for_each(|(part, bytes)| batch.insert(key(part), *bytes));
-    (parts.len()..old_parts).for_each(|part| batch.remove(key(part)));
-    parts.len()
+pub(crate) struct Database {
+    db: sled::Db,
+    /// sled's own log. Its `flush` does not sync on Linux, so this handle does.
+    file: File,
+    /// The number of parts of each record.
+    parts: HashMap<String, usize>,
+    failed: bool,
+}
+
+impl Database {
+    pub fn new(db: sled::Db, file: File, parts: HashMap<String, usize>) -> Database {
+        Database { db, file, parts, failed: false }
+    }
+
+    /// Takes in what the commits up to number `commits` have changed.
+    ///
+    /// It goes in slices, since sled holds a batch in memory. The count goes last, so after a crash half-way the log is
+    /// replayed over the slices that were written.
+    pub fn absorb(&mut self, changes: Changes, commits: u64) -> io::Result<()> {
+        self.failed = true;
+        let mut changes = changes.into_iter().peekable();
+        while changes.peek().is_some() {
+            let mut batch = sled::Batch::default();
+            changes.by_ref().take(SLICE).for_each(|(name, sealed)| self.write(&mut batch, name, sealed.as_deref()));
+            self.db.apply_batch(batch)?;
+        }
+        self.sync()?;
+        self.db.insert(COMMITS_KEY, envelope::seal(FORMAT_VERSION, &commits))?;
+        self.sync().inspect(|()| self.failed = false)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.db.flush()?;
+        self.file.sync_data()
+    }
+
+    fn write(&mut self, batch: &mut sled::Batch, name: String, sealed: Option<&[u8]>) {
+        let key = |part: usize| format!("{name}/{part:03}").into_bytes();
+        let parts: Vec<&[u8]> = sealed.unwrap_or_default().chunks(PART_BYTES).collect();
+        parts.iter().enumerate().for_each(|(part, bytes)| batch.insert(key(part), *bytes));
+        (parts.len()..self.parts.remove(&name).unwrap_or(0)).for_each(|part| batch.remove(key(part)));
+        self.parts.extend((!parts.is_empty()).then_some((name, parts.len())));
+    }
+
+    pub fn records(&self) -> Result<Records, Problem> {
+        if self.failed {
+            return Err(io::Error::other("the database could not be written").into());
+        }
+        Ok(read(&self.db)?.records)
+    }
 }
 
 pub(crate) fn read(db: &sled::Db) -> Result<Found, Problem> {

@@ -4,63 +4,105 @@
 //! |---|---|
 //! | `lock` | Held by the one process that uses the folder |
 //! | `db/` | sled. Keys are `commits` and `KIND/NAME/PART`; each record is a [`gpulease_core::envelope`] |
+//! | `log/` | The commits that sled may not have yet; see [`crate::log`] |
 //! | `commits` | How many commits were acknowledged, kept apart so that a database that has lost some is noticed |
 //!
 //! The daemons add `admin.sock`, `node` (the name that `serve` last had), `agent/` (the agent's records) and
 //! `state-is-in-etcd`.
 
-use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
 
 use gpulease_core::envelope;
 
-use crate::{Contents, FORMAT_VERSION, Problem, Records, database, folder};
+use crate::database::{self, Database};
+use crate::log::{self, Log};
+use crate::{Changes, Contents, FORMAT_VERSION, Problem, Records, folder};
+
+/// A log of this size is moved into sled. A record that has changed many times in it is written there once.
+const MOST_LOG_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Disk {
-    db: sled::Db,
-    /// sled's own log. Its `flush` does not sync on Linux, so this handle does.
-    log: File,
+    database: Arc<Mutex<Database>>,
+    log: Log,
+    /// What the log's present file changes.
+    logged: Changes,
+    /// The thread that moves the other file's changes into sled.
+    checkpoint: Option<JoinHandle<io::Result<()>>>,
     tally: File,
     commits: u64,
-    /// The number of parts of each record.
-    parts: HashMap<String, usize>,
     _lock: File,
+}
+
+fn apply(records: &mut Records, changes: &Changes) {
+    for (key, sealed) in changes {
+        match sealed {
+            Some(sealed) => records.insert(key.clone(), sealed.clone()),
+            None => records.remove(key),
+        };
+    }
 }
 
 impl Disk {
     pub fn open(dir: &Path) -> Result<(Disk, Contents), Problem> {
         let lock = folder::lock(dir)?;
-        let found = folder::inspect(dir)?;
-        let contents = Contents::of(&found.records)?;
+        let database::Found { mut records, parts, mut commits } = folder::inspect(dir)?;
+        let logged = log::replay(dir, &mut commits)?;
+        folder::check_tally(dir, commits)?;
+        apply(&mut records, &logged);
+        let contents = Contents::of(&records)?;
+        drop(records);
+
         let (db, tally) = folder::open(dir)?;
-        let log = File::open(dir.join("db/db"))?;
-        Ok((Disk { db, log, tally, commits: found.commits, parts: found.parts, _lock: lock }, contents))
+        let mut database = Database::new(db, File::open(dir.join("db/db"))?, parts);
+        database.absorb(logged, commits)?;
+        let (database, log) = (Arc::new(database.into()), Log::create(dir)?);
+        Ok((Disk { database, log, logged: Changes::new(), checkpoint: None, tally, commits, _lock: lock }, contents))
     }
 
     /// All or nothing.
-    pub fn commit(&mut self, changes: BTreeMap<String, Option<Vec<u8>>>) -> Result<(), Problem> {
+    pub fn commit(&mut self, changes: Changes) -> Result<(), Problem> {
         if changes.is_empty() {
             return Ok(());
         }
-        let mut batch = sled::Batch::default();
-        for (key, sealed) in changes {
-            let parts = database::write(&mut batch, &key, sealed.as_deref(), self.parts.remove(&key).unwrap_or(0));
-            if parts > 0 {
-                self.parts.insert(key, parts);
-            }
+        if self.log.bytes() >= MOST_LOG_BYTES || self.checkpoint.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.finish_checkpoint()?;
+        }
+        if self.log.bytes() >= MOST_LOG_BYTES {
+            let (database, logged, commits) = (self.database.clone(), std::mem::take(&mut self.logged), self.commits);
+            let absorb = move || database.lock().unwrap_or_else(PoisonError::into_inner).absorb(logged, commits);
+            self.checkpoint = Some(std::thread::Builder::new().name("checkpoint".into()).spawn(absorb)?);
+            self.log.turn();
         }
         self.commits += 1;
-        let count = envelope::seal(FORMAT_VERSION, &self.commits);
-        batch.insert(database::COMMITS_KEY, count.as_slice());
-        self.db.apply_batch(batch).and_then(|()| self.db.flush()).map_err(std::io::Error::from)?;
-        self.log.sync_data()?;
-        // Not synced: a tally that lags behind the database only makes the check less strict.
-        Ok(self.tally.write_all_at(&count, 0)?)
+        self.log.append(self.commits, &changes)?;
+        self.logged.extend(changes);
+        // Not synced: a tally that lags behind the log only makes the check less strict.
+        Ok(self.tally.write_all_at(&envelope::seal(FORMAT_VERSION, &self.commits), 0)?)
     }
 
-    pub fn records(&self) -> Result<Records, Problem> {
-        Ok(database::read(&self.db)?.records)
+    fn finish_checkpoint(&mut self) -> io::Result<()> {
+        let crashed = |_| Err(io::Error::other("sled has crashed"));
+        self.checkpoint.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(crashed))
+    }
+
+    pub fn records(&mut self) -> Result<Records, Problem> {
+        // A checkpoint that has failed must fail the next commit too, so it is only waited for here.
+        while self.checkpoint.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let mut records = self.database.lock().unwrap_or_else(PoisonError::into_inner).records()?;
+        apply(&mut records, &self.logged);
+        Ok(records)
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.finish_checkpoint().ok();
     }
 }

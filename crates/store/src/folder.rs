@@ -30,13 +30,16 @@ pub fn lock(dir: &Path) -> Result<File, Problem> {
 /// Reads the database from a copy. sled rewrites files as it opens them and drops what it cannot read, so the
 /// original is not touched until the copy has proved whole.
 pub(crate) fn inspect(dir: &Path) -> Result<Found, Problem> {
-    let contents = if dir.join("db").exists() { read_copy(dir)? } else { Found::default() };
-    let tally = fs::read(dir.join("commits")).ok().and_then(|bytes| envelope::open(FORMAT_VERSION, &bytes).ok());
-    match tally {
-        Some(acknowledged) if contents.commits < acknowledged => {
-            Err(Problem::Damaged(format!("the database holds {} of the {acknowledged} commits made", contents.commits)))
+    if dir.join("db").exists() { read_copy(dir) } else { Ok(Found::default()) }
+}
+
+/// Refuses a folder that has lost commits.
+pub(crate) fn check_tally(dir: &Path, found: u64) -> Result<(), Problem> {
+    match fs::read(dir.join("commits")).ok().and_then(|bytes| envelope::open(FORMAT_VERSION, &bytes).ok()) {
+        Some(acknowledged) if found < acknowledged => {
+            Err(Problem::Damaged(format!("the database holds {found} of the {acknowledged} commits made")))
         }
-        _ => Ok(contents),
+        _ => Ok(()),
     }
 }
 

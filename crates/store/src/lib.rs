@@ -7,6 +7,7 @@ mod disk;
 mod error;
 mod etcd;
 mod folder;
+mod log;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,6 +22,9 @@ pub const FORMAT_VERSION: u32 = 1;
 
 /// Each record by its key, as a [`gpulease_core::envelope`].
 pub type Records = BTreeMap<String, Vec<u8>>;
+
+/// A record, or none for a deletion, by key.
+type Changes = BTreeMap<String, Option<Vec<u8>>>;
 
 enum Backend {
     Disk(disk::Disk),

@@ -52,10 +52,9 @@ fn records_of_any_size_can_be_stored_shrunk_and_deleted() {
     let dir = tempfile::tempdir().unwrap();
     let (mut store, _) = Store::open(dir.path()).unwrap();
     (1..=40).for_each(|n| put(&mut store, n, &lease(n, MAX_GPUS)));
-    assert_eq!(fs::read_dir(dir.path().join("db/blobs")).unwrap().count(), 0, "sled never syncs its blobs");
     drop(store);
-
     let (mut store, _) = Store::open(dir.path()).unwrap();
+    assert_eq!(fs::read_dir(dir.path().join("db/blobs")).unwrap().count(), 0, "sled never syncs its blobs");
     put(&mut store, 2, &lease(2, 1));
     store.commit((3..=40).map(|n| Change::lease(LeaseId::from_random(n), None))).unwrap();
     drop(store);
@@ -79,10 +78,19 @@ fn a_crash_while_opening_does_not_fail_the_next_open() {
 #[test]
 fn damage_is_harmless_or_refused_with_the_folder_left_as_it_was() {
     let mut refused = 0;
-    for seed in 0..24 {
+    for seed in 0..32 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (dir, records) = filled();
-        let path = dir.path().join(if seed % 6 == 5 { "db/conf" } else { "db/db" });
+        if seed < 24 {
+            reopen(dir.path()).unwrap();
+        }
+        let path = dir.path().join(if seed >= 24 {
+            "log/0"
+        } else if seed % 6 == 5 {
+            "db/conf"
+        } else {
+            "db/db"
+        });
         let mut bytes = fs::read(&path).unwrap();
         let written = bytes.iter().rposition(|&byte| byte != 0).unwrap().min(12_000);
         let at = random.usize(..written);
@@ -103,5 +111,38 @@ fn damage_is_harmless_or_refused_with_the_folder_left_as_it_was() {
             }
         }
     }
-    assert!(refused >= 12);
+    assert!(refused >= 20);
+}
+
+#[test]
+fn nothing_is_lost_or_brought_back_as_the_log_is_moved_into_sled_and_written_over() {
+    let (dir, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    let (mut expected, record) =
+        (BTreeMap::new(), Change::lease(LeaseId::from_random(0), Some((0, &lease(0, MAX_GPUS)))).sealed);
+    // Four times what one file of the log holds.
+    for _ in 0..4 * (4 << 20) / (20 * record.as_ref().unwrap().len()) {
+        let change =
+            |_| Change { key: format!("lease/{}", random.u8(..)), sealed: record.clone().filter(|_| random.bool()) };
+        let changes: BTreeMap<String, Change> = (0..44).map(change).map(|it| (it.key.clone(), it)).collect();
+        expected.extend(changes.values().map(|it| (it.key.clone(), it.sealed.clone())));
+        store.commit(changes.into_values()).unwrap();
+    }
+    let expected: BTreeMap<_, _> = expected.into_iter().filter_map(|(key, sealed)| Some((key, sealed?))).collect();
+    assert!(store.records().unwrap() == expected);
+    assert!(fs::metadata(dir.path().join("log/1")).unwrap().len() < 5 << 20);
+    drop(store);
+    assert!(Store::open(dir.path()).unwrap().0.records().unwrap() == expected);
+}
+
+#[test]
+fn a_commit_that_was_torn_before_its_sync_is_dropped_and_a_newer_log_is_refused() {
+    let (dir, records) = filled();
+    let (path, tally) = (dir.path().join("log/0"), dir.path().join("commits"));
+    let mut log = fs::read(&path).unwrap();
+    fs::write(&path, b"gpulease-log 2\n").unwrap();
+    assert!(matches!(reopen(dir.path()), Err(Problem::TooNew(2))));
+    log.truncate(log.iter().rposition(|&byte| byte != 0).unwrap() - 100);
+    fs::write(path, log).and_then(|()| fs::write(tally, envelope::seal(1, &19))).unwrap();
+    assert_eq!(reopen(dir.path()).unwrap(), records[..19]);
 }

@@ -179,6 +179,6 @@ fn waiter(lease: &Lease, wait: Option<Wait>, now: WallTime) -> Value {
         "priority": request.priority,
         "wants": wording::wanted(request),
         "waited_seconds": lease.waited(now).as_secs(),
-        "reason": if lease.suspended { Some(wording::SUSPENDED.to_owned()) } else { wait.as_ref().map(wording::obstacle) },
+        "reason": if lease.suspended { Some(wording::SUSPENDED.to_owned()) } else { wait.map(|wait| wording::obstacle(&wait, lease.ticket.home())) },
     })
 }

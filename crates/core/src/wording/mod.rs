@@ -151,9 +151,9 @@ pub fn wait(opening: &str, request: &Request, wait: &Wait, now: WallTime) -> Mes
 
 pub const SUSPENDED: &str = "its command is suspended";
 
-/// Why a request waits, in a few words for a table.
-pub fn obstacle(wait: &Wait) -> String {
-    let host = wait.node.as_ref().map(|node| format!("{node}:")).unwrap_or("GPU ".to_owned());
+/// Why a request waits, in a few words for a table. `home` names the host of a request that has only one.
+pub fn obstacle(wait: &Wait, home: Option<&NodeName>) -> String {
+    let host = wait.node.as_ref().or(home).map(|node| format!("{node}:")).unwrap_or("GPU ".to_owned());
     match (wait.obstacle, wait.closest.last()) {
         (Obstacle::Quota, _) => wait.quota.clone().unwrap_or("a quota is used up".to_owned()),
         (Obstacle::Preempting, _) => "others are being stopped for it".to_owned(),

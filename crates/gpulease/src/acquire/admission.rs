@@ -110,7 +110,11 @@ impl Wrapper<'_> {
                     }
                     let lease = link.granted(&grant, self.request.time_limit);
                     self.request = lease.ticket.request.clone();
-                    let keeper = (!self.args.no_guard).then(|| Keeper::start(&self.site.base, lease, &grant.totals));
+                    let keeper = self
+                        .premises()
+                        .guard
+                        .clone()
+                        .map(|guard| Keeper::start(&self.site.base, guard?, lease, &grant.totals));
                     let mut enforcement = Enforcement::new(keeper, self.voice);
                     let child = self.fork(self.launch_in(link, &grant, enforcement.keeper.as_ref())?)?;
                     enforcement.introduce(link);
@@ -138,6 +142,8 @@ impl Wrapper<'_> {
                         _ => link.start_over(),
                     }
                 }
+                // While the server commits, the wrapper does what it can of starting the job.
+                Event::Asked => _ = self.premises(),
                 Event::Message(ToWrapper::Stop(_)) => return Ok(Admission::Released),
                 Event::Message(_) | Event::Back => {}
             }

@@ -95,7 +95,7 @@ impl Enforcement {
                 );
                 crate::output::say(&Message::new(text));
             }
-            Event::Message(_) => {}
+            Event::Message(_) | Event::Asked => {}
         }
     }
 

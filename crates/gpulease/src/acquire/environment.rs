@@ -128,7 +128,7 @@ impl Wrapper<'_> {
         let mut cards: Vec<String> = grant.seats.iter().map(|seat| seat.uuid.to_string()).collect();
         let by_index = grant.cuda_indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         let other_view =
-            grant.simulation.is_none() && gpulease_host::accessible_gpus().is_some_and(|own| own != grant.host_gpus);
+            grant.simulation.is_none() && self.premises().accessible_gpus.is_some_and(|own| own != grant.host_gpus);
         let under_mps = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some();
         let indices_mislead = grant.cuda_indices.len() != grant.seats.len() || other_view || under_mps || run.is_some();
         let budget = grant.seats.iter().map(|seat| seat.budget).min().unwrap_or_default();

@@ -51,8 +51,9 @@ fn raw_uuid(seat: &Seat) -> [u64; 2] {
 
 impl Keeper {
     /// `totals` are the sizes of the lease's cards. An error says why the job must run unguarded.
-    pub fn start(base: &Path, lease: &Lease, totals: &[Mib]) -> Result<Keeper, String> {
-        let preload = guard::install(base)?;
+    pub fn start(base: &Path, preload: OsString, lease: &Lease, totals: &[Mib]) -> Result<Keeper, String> {
+        // A cleaner of the runtime folder may have been round during a long wait.
+        let preload = if guard::is_installed(&preload) { preload } else { guard::install(base)? };
         let prepare = |counters: &Counters| {
             for (at, (own, seat)) in counters.seats.iter().zip(&lease.seats).enumerate() {
                 own.uuid.iter().zip(raw_uuid(seat)).for_each(|(word, value)| word.store(value, SeqCst));

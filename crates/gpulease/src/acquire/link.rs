@@ -28,6 +28,8 @@ pub enum Event {
     Message(ToWrapper),
     /// The server has gone away. It is said once for each absence.
     Lost,
+    /// The request is with a server.
+    Asked,
     /// A running job's wrapper has a new stream.
     Back,
     /// The server cannot be reached at the start, or has refused the stream.
@@ -134,7 +136,7 @@ impl<'a> Link<'a> {
                             self.heard.1 = true;
                             return Event::Back;
                         }
-                        continue;
+                        return Event::Asked;
                     }
                     Err(failure) => Some(failure).filter(|_| self.pause.is_zero()),
                 },
@@ -263,7 +265,10 @@ impl<'a> Link<'a> {
 
     pub fn job_started(&mut self) {
         self.attached = true;
-        // Now and then, and never while a job waits for it, clear away what this user's killed wrappers left.
+    }
+
+    /// Now and then, clears away what this user's killed wrappers left.
+    pub fn sweep(&self) {
         if fastrand::u8(..16) == 0 {
             self.records.iter().for_each(Records::sweep_dead);
             guard::sweep(&self.site.base);
@@ -272,11 +277,11 @@ impl<'a> Link<'a> {
 
     /// Ends the wrapper's part, and waits until the next command would see that. A server that is away learns it by
     /// finding the processes gone.
-    pub async fn finish(&mut self, mut finish: Finish) -> Option<Closed> {
+    /// It calls `tidy` while it waits.
+    pub async fn finish(&mut self, mut finish: Finish, tidy: impl FnOnce()) -> Option<Closed> {
         finish.leftovers.truncate(MAX_LEFTOVERS);
-        if finish.leftovers.is_empty() {
-            self.records.iter().for_each(|records| records.forget(self.tenancy.lease.id()));
-        } else {
+        let alone = finish.leftovers.is_empty();
+        if !alone {
             self.tenancy = Tenancy {
                 wrapper: None,
                 command: None,
@@ -287,6 +292,10 @@ impl<'a> Link<'a> {
             self.record().ok();
         }
         self.send(FromWrapper::Finish(Box::new(finish)));
+        // The connection's task gets its turn to send that.
+        tokio::task::yield_now().await;
+        self.records.iter().filter(|_| alone).for_each(|records| records.forget(self.tenancy.lease.id()));
+        tidy();
         let State::Up(_, hold) = &mut self.state else { return None };
         let closed = async {
             loop {

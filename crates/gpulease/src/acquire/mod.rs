@@ -12,6 +12,8 @@ pub mod progress;
 pub mod request;
 mod supervise;
 
+use std::cell::OnceCell;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use gpulease_core::hold::Finish;
@@ -20,6 +22,7 @@ use gpulease_core::{EndReason, Invalid, LeaseId, Memory, Refusal, Request, wordi
 use gpulease_host::child::Gated;
 use gpulease_host::inherited::Inherited;
 use gpulease_host::signals::{self, Received, SignalSet};
+
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
@@ -47,6 +50,15 @@ struct Wrapper<'a> {
     signals: Signals,
     /// Set once the job has been forked, if it is a container.
     engine: Option<Engine>,
+
+    premises: OnceCell<Premises>,
+}
+
+/// What can be found out before the grant.
+struct Premises {
+    /// The guard's entry for `LD_PRELOAD`, or why there is none. `None` under `--no-guard`.
+    guard: Option<Result<OsString, String>>,
+    accessible_gpus: Option<u32>,
 }
 
 pub struct Signals(pipe::Receiver);
@@ -76,7 +88,7 @@ pub async fn run(args: AcquireArgs, site: &Site, inherited: &Inherited) -> Resul
     let patience = args.waiting.patience().or(args.or_cpu.then_some(Duration::ZERO));
     if args.waiting.dry_run {
         args.job.command.first().map(|program| request::check_runnable(program)).transpose()?;
-        return dry_run::run(&args, patience, request, site).await;
+        return Box::pin(dry_run::run(&args, patience, request, site)).await;
     }
     Wrapper::new(args.job, request, site, inherited)
         .map(|wrapper| Wrapper { patience, or_cpu: args.or_cpu, ..wrapper })?
@@ -94,13 +106,25 @@ impl<'a> Wrapper<'a> {
         if args.command.is_empty() {
             return Err(Invalid::new(
                 "there is no command to run",
-                "put it after --, as in `gpulease acquire --mem 8G -- python train.py`",
+                "put it last, after --, as in `-- python train.py`",
             )
             .into());
         }
         Run::parse(&args.command).map(|run| run.check()).transpose()?;
         let (voice, signals) = (Voice { quiet: args.quiet }, Signals::take_over(inherited)?);
-        Ok(Wrapper { args, patience: None, or_cpu: false, request, site, inherited, voice, signals, engine: None })
+        Ok(Wrapper {
+            args,
+            patience: None,
+            or_cpu: false,
+            request,
+            site,
+            inherited,
+            voice,
+            signals,
+            engine: None,
+
+            premises: OnceCell::new(),
+        })
     }
 
     /// With `joined`, the command runs in that lease and no new one is taken.
@@ -133,7 +157,7 @@ impl<'a> Wrapper<'a> {
             Err(failure)
                 if self.or_cpu && (failure.no_gpu || [exit::NOT_GRANTED, exit::NEVER_FITS].contains(&failure.code)) =>
             {
-                link.finish(Finish::plain(EndReason::Cancelled)).await;
+                link.finish(Finish::plain(EndReason::Cancelled), || ()).await;
                 self.voice.say(on_cpu(&failure));
                 let child = self.fork(self.launch_without_gpu()?)?;
                 return Ok(self.supervise(child, None).await);
@@ -141,8 +165,15 @@ impl<'a> Wrapper<'a> {
             Err(failure) if failure.code == exit::FAILED => (EndReason::Failed, Outcome::failed(failure)),
             Err(failure) => (EndReason::Cancelled, Outcome::failed(failure)),
         };
-        link.finish(Finish::plain(reason)).await;
+        link.finish(Finish::plain(reason), || ()).await;
         Ok(Outcome { lease: link.submitted(), ..outcome })
+    }
+
+    fn premises(&self) -> &Premises {
+        self.premises.get_or_init(|| Premises {
+            guard: (!self.args.no_guard).then(|| gpulease_host::guard::install(&self.site.base)),
+            accessible_gpus: gpulease_host::accessible_gpus(),
+        })
     }
 
     /// From here on every signal is the job's.

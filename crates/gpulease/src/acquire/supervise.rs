@@ -23,6 +23,8 @@ use crate::output;
 
 /// Helpers such as Python's resource tracker exit just after their parent, and are not worth a warning.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(250);
+/// What only a job that lasts needs is put off for this long.
+const SETTLE_AFTER: Duration = Duration::from_millis(10);
 const KILL_AGAIN: Duration = Duration::from_secs(1);
 
 struct Job {
@@ -43,9 +45,7 @@ fn instant(tick: Tick) -> Instant {
 
 impl Job {
     fn processes(&self) -> Vec<Info> {
-        let mut processes = membership::descendants(std::process::id());
-        processes.retain(|info| Some(info.id.pid) != self.witness.pid());
-        processes
+        membership::descendants(std::process::id(), Some(self.process))
     }
 
     fn signal_all(&self, signals: &[Signal]) {
@@ -93,11 +93,13 @@ impl Wrapper<'_> {
             exit: None,
             container: self.engine.take().map(|engine| Contained::new(engine, self.request.grace)),
         };
+
         let launched = child.open();
-        inherited::let_go_of_pipes();
+
         held.iter_mut().for_each(|(link, _)| link.job_started());
 
         let exit = self.follow(&mut job, &mut held).await;
+
         job.witness.dismiss();
         let leftovers = match (&mut job.container, &held) {
             (Some(container), Some((link, _))) => container.conclude(link.id()).await,
@@ -139,6 +141,7 @@ impl Wrapper<'_> {
         &self,
         link: &mut Link<'_>,
         enforcement: &Enforcement,
+
         mut finish: Finish,
         outcome: &mut Outcome,
     ) {
@@ -155,19 +158,19 @@ impl Wrapper<'_> {
         (finish.oom, finish.peaks) = (oom.clone(), enforcement.keeper.as_ref().map(Keeper::peaks).unwrap_or_default());
         lease.raise_peaks(finish.peaks.clone());
         enforcement.keeper.iter().for_each(|keeper| link.set_refusals(keeper.refusals()));
-        enforcement.keeper.iter().filter(|_| alone).for_each(Keeper::close);
-
-        lease.raise_peaks(link.finish(finish).await.map(|closed| closed.peak));
+        let tidy = || enforcement.keeper.iter().filter(|_| alone).for_each(Keeper::close);
+        lease.raise_peaks(link.finish(finish, tidy).await.map(|closed| closed.peak));
         (outcome.lease, outcome.peak, outcome.oom) =
             (Some(lease.id()), lease.peak(), oom.as_ref().map(|oom| oom.cause));
         if let Some(oom) = oom {
-            output::say(&wording::verdict(&lease, &oom, &link.nodes().await));
+            output::say(&wording::verdict(&lease, &oom, &Box::pin(link.nodes()).await));
         } else if by_itself && alone && !link.guest && outcome.exit == Exit::OK && lease.unguarded.is_none() {
             wording::waste(&lease).into_iter().for_each(|line| self.voice.say(line));
         }
     }
 
     async fn follow(&mut self, job: &mut Job, held: &mut Held<'_, '_>) -> Exit {
+        let mut settle_at = Some(Instant::now() + SETTLE_AFTER);
         loop {
             if let Some(exit) = job.exit {
                 return exit;
@@ -183,6 +186,12 @@ impl Wrapper<'_> {
                         job.container.iter_mut().filter(|_| cancels).for_each(Contained::cancel);
                     }
                 },
+                () = until(settle_at) => {
+                    settle_at = None;
+                    job.witness.settle();
+                    inherited::let_go_of_pipes();
+                    held.iter().for_each(|(link, _)| link.sweep());
+                }
                 () = until(job.deadline.map(instant)) => match job.stopping {
                     None => self.stop(job, EndReason::TimeLimit),
                     Some(_) => {
@@ -242,11 +251,10 @@ impl Wrapper<'_> {
         let mut kill = job.stopping.is_some();
         let mut deadline = job.deadline.filter(|_| kill).map_or_else(|| Instant::now() + STRAGGLER_WAIT, instant);
         // For a subreaper, having no child proves that no descendant is left, and saves a look through /proc.
-        while job.reap() {
-            let processes = job.processes();
-            // A process that forks and exits can slip through that look, so finding none proves nothing by itself.
-            if membership::has_only_servers_below() || (Instant::now() >= deadline && !kill) {
-                return processes;
+        // A process that forks and exits can slip through that look, so finding none there would prove nothing.
+        while job.reap() && !membership::has_only_strangers_below(job.process) {
+            if Instant::now() >= deadline && !kill {
+                return job.processes();
             }
             if Instant::now() >= deadline {
                 job.signal_all(&[Signal::KILL]);

@@ -31,7 +31,7 @@ pub struct CoordinatingArgs {
     #[arg(long, env = "GPULEASE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
 
-    /// Serve the dashboard and /metrics here, with TLS unless it is a loopback address. A bare port is on loopback
+    /// Serve the dashboard and /metrics here, with TLS unless it is a loopback address. 7461 is on loopback, and :7461 everywhere
     #[arg(long, env = "GPULEASE_HTTP", value_name = "ADDR")]
     pub http: Option<String>,
 

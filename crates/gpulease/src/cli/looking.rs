@@ -42,7 +42,7 @@ pub struct PartyArgs {
 #[derive(Args)]
 pub struct HistoryArgs {
     /// Only your own
-    #[arg(long)]
+    #[arg(long, conflicts_with = "user")]
     pub mine: bool,
 
     #[command(flatten)]
@@ -93,7 +93,7 @@ pub struct ReportArgs {
     pub since: Duration,
 
     /// Only this table [default: all three or, in CSV, a row for each user and project]
-    #[arg(long, value_name = "WHAT")]
+    #[arg(long, value_name = "WHAT", conflicts_with = "json")]
     pub by: Option<Grouping>,
 
     #[command(flatten)]

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use gpulease_client::Address;
+use gpulease_core::text::quoted;
 use gpulease_core::wording::Message;
 use gpulease_core::{Invalid, SimulatedCards};
 
@@ -33,6 +34,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+
 pub enum Command {
     /// Wait for GPU memory on this host, run a command in it, and release it
     #[command(visible_alias = "run", after_help = EXIT_STATUS)]
@@ -128,7 +130,23 @@ pub struct SiteArgs {
     pub runtime_dir: Option<PathBuf>,
 }
 
+/// `acquire` alone, which is built in half the time of all the commands.
+#[derive(Parser)]
+struct Acquiring {
+    #[command(flatten)]
+    args: AcquireArgs,
+    #[command(flatten)]
+    site: SiteArgs,
+}
+
 pub fn parse() -> Result<Cli, Failure> {
+    // Help and errors are left to the whole parser.
+    if std::env::args_os().nth(1).is_some_and(|word| word == "acquire" || word == "run")
+        && let Ok(Acquiring { args, site }) = Acquiring::try_parse_from(std::env::args_os().skip(1))
+    {
+        return Ok(Cli { command: Command::Acquire(Box::new(args)), site });
+    }
+
     Cli::try_parse().map_err(|error| match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
@@ -143,6 +161,18 @@ fn reworded(error: &clap::Error) -> Message {
         let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
         let flag = flag.split(' ').next().filter(|flag| flag.starts_with('-')).map(|flag| format!("{flag}: "));
         return Message::new(flag.unwrap_or_default() + &invalid.cause).hint(&invalid.hint);
+    }
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let (argument, value, valid) =
+        (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue), context(ContextKind::ValidValue));
+    if error.kind() == ErrorKind::InvalidValue && !value.is_empty() && !valid.is_empty() {
+        let flag = argument.split(' ').next().filter(|flag| flag.starts_with('-')).map(|flag| format!("{flag}: "));
+        return Message::new(format!("{}{} is not one of the choices", flag.unwrap_or_default(), quoted(&value)))
+            .hint(format!("they are {valid}"));
+    }
+    if error.kind() == ErrorKind::UnknownArgument && ["--node", "--nodes", "--anywhere"].contains(&&*argument) {
+        return Message::new(format!("this command has no {argument}"))
+            .hint("jobs run on this host; `gpulease reserve` takes a lease on others");
     }
     let text = error.render().to_string();
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();

@@ -87,6 +87,7 @@ pub async fn start(
     let policy = policies.borrow_and_update().clone();
     let (coordinator, store_error) =
         Coordinator::start(store, contents, policy, certificates.clone(), gpulease_host::now);
+    gpulease_host::background::return_free_memory();
     serve_admins(&coordinator, state_dir).map_err(cannot_start)?;
     let follower = coordinator.clone();
     tokio::spawn(async move {

@@ -33,7 +33,7 @@ enum Mark {
 #[derive(Default)]
 struct Report(Vec<(Mark, &'static str, Message)>);
 
-pub async fn run(args: &DataArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn run(args: DataArgs, site: &Site) -> Result<Exit, Failure> {
     let mut report = Report::default();
     if let Err(failure) = examine(site, &mut report).await {
         report.add(Mark::Fail, if failure.no_gpu { "driver" } else { "server" }, failure.message);

@@ -24,7 +24,7 @@ struct Status {
     now: WallTime,
 }
 
-pub async fn run(args: &StatusArgs, site: &Site) -> Result<Exit, Failure> {
+pub async fn run(args: StatusArgs, site: &Site) -> Result<Exit, Failure> {
     let (client, host) = connect::reach(site, Voice { quiet: false }).await?;
     let (mut nodes, mut leases) = tokio::try_join!(client.nodes(), client.leases())?;
     if let Some(unknown) = args.node.iter().find(|name| nodes.iter().all(|node| node.name != **name)) {

@@ -129,7 +129,7 @@ fn notes_on(card: &DeviceStatus) -> Vec<String> {
 }
 
 /// With whatever is out of the ordinary about its place in the queue.
-fn name(lease: &Lease) -> String {
+pub fn name(lease: &Lease) -> String {
     let request = &lease.ticket.request;
     let priority = (request.priority != Priority::Normal).then(|| request.priority.as_str());
     let notes: Vec<&str> = [request.project.as_deref(), priority, request.preemptible.then_some("preemptible")]

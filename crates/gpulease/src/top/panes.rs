@@ -9,7 +9,7 @@ use super::keys::Item;
 use crate::bar::{self, bar};
 use crate::output::{fit, span};
 use crate::status::fleet::{size, symbol};
-use crate::status::text::{age, idle};
+use crate::status::text::{age, idle, name};
 
 /// A row's cells, and the one that is a bar.
 pub type Row = (Vec<String>, String);
@@ -90,7 +90,7 @@ impl Rows<'_> {
         let note = match &card.state {
             _ if !node.up => "! host down".to_owned(),
             DeviceState::Ready => {
-                outsider.map_or(model.to_owned(), |it| format!("{model}  x {} ({})", it.name, it.user))
+                outsider.map_or(model.to_owned(), |it| format!("{model}, x {} {}", brief(card.outside), it.name))
             }
             DeviceState::Unavailable(fault) => format!("! {fault}"),
             state => format!("! {}", state.as_str()),
@@ -100,7 +100,7 @@ impl Rows<'_> {
 
     fn lease(&self, lease: &Lease) -> Row {
         let (used, budget) = (lease.total(|seat| seat.used), lease.total(|seat| seat.budget));
-        let bar = bar(&[(bar::TAKEN, used)], bar::UNUSED, budget, self.width(6) as u64);
+        let bar = bar(&[(bar::TAKEN, used), (bar::UNUSED, budget - used)], bar::UNUSED, budget, self.width(6) as u64);
         let state = if lease.state == LeaseState::Ending { "(ending) " } else { "" };
         let cells = vec![
             lease.id().to_string(),
@@ -111,7 +111,7 @@ impl Rows<'_> {
             brief(budget),
             age(lease, self.now),
             idle(lease),
-            state.to_owned() + &lease.ticket.request.name,
+            state.to_owned() + &name(lease),
         ];
         (cells, bar)
     }
@@ -121,7 +121,11 @@ impl Rows<'_> {
             (&lease.ticket.request, self.picture.explained.get(&lease.id()).and_then(|it| it.1.as_ref()));
         let because = match wait {
             _ if lease.suspended => wording::SUSPENDED.to_owned(),
-            Some(wait) => format!("{}; {}", ordinal(wait.place), wording::obstacle(wait)),
+            Some(wait) => format!(
+                "{}; {}",
+                ordinal(wait.place),
+                wording::obstacle(wait, lease.ticket.home().filter(|_| self.picture.nodes.len() > 1))
+            ),
             None => String::new(),
         };
         let each = match request.memory {
@@ -134,9 +138,6 @@ impl Rows<'_> {
             gpus => format!("{gpus} x {each}"),
         };
         let (user, waited) = (fit(&lease.ticket.owner.name, self.width(8)), span(lease.waited(self.now)));
-        (
-            vec![lease.id().to_string(), user, wants, waited, fit(&because, self.width(32)), request.name.clone()],
-            String::new(),
-        )
+        (vec![lease.id().to_string(), user, wants, waited, fit(&because, self.width(32)), name(lease)], String::new())
     }
 }

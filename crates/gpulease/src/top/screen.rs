@@ -34,7 +34,7 @@ pub fn draw(picture: &Picture, view: &mut View, (columns, rows): (usize, usize))
         lines.push(String::new());
         lines.extend(text.unwrap_or_default().lines().flat_map(|line| wrapped(line, columns)));
     } else {
-        fill(picture, view, rows.saturating_sub(FRAME_LINES + 3 * PANE_LINES));
+        fill(picture, view, rows.saturating_sub(FRAME_LINES + 3 * PANE_LINES).max(3));
         let nothing = match view.filter.is_empty() {
             true => [" No host has joined. Start `gpulease agent` on one.", " No leases.", " Nobody waits."],
             false => [" No host matches.", " No lease matches.", " No waiter matches."],
@@ -71,13 +71,7 @@ fn heading(picture: &Picture, columns: usize) -> Vec<String> {
     let (used, leased, available) =
         (sum(cards(), |card| card.used), sum(cards(), |card| card.leased), sum(cards(), |card| card.available));
     let down = picture.nodes.iter().filter(|node| !node.up).count();
-    let out = picture
-        .nodes
-        .iter()
-        .filter(|node| node.up)
-        .flat_map(|node| &node.devices)
-        .filter(|card| card.state != DeviceState::Ready)
-        .count();
+    let out = cards().filter(|card| card.state != DeviceState::Ready).count();
     let faults = [(down, "host", "down"), (out, "GPU", "out")].into_iter().filter(|(n, ..)| *n > 0);
     let faults: String = faults.map(|(n, noun, state)| format!("  ! {} {state}", count(n, noun))).collect();
     let second = match &picture.trouble {

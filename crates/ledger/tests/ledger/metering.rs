@@ -62,3 +62,14 @@ fn totals_outlast_the_history_and_made_up_projects_do_not_multiply_them() {
     let newest: Vec<LeaseId> = c.ledger.history(None).take(2).map(Lease::id).collect();
     assert_eq!(c.ledger.history(Some(newest[0])).next().map(Lease::id), Some(newest[1]));
 }
+
+#[test]
+fn an_outage_is_not_billed_to_a_job_that_had_gone() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.run(gib(10));
+    (0..90).for_each(|_| c.pass(Duration::from_secs(4)));
+    c.pass(48 * HOUR);
+    let vacated = vec![link::Vacated::of(&c.lease(id), EndReason::Lost)];
+    c.report(0, link::Report { vacated, ..Default::default() });
+    assert_eq!(totals(&c, WallTime(0)), [(String::new(), 1.0, 0.0, 1)]);
+}
