@@ -9,7 +9,7 @@ use gpulease_client::Order;
 use gpulease_core::{LeaseState, Memory, Mib, Request, Role};
 use gpulease_host::process::Signal;
 
-use crate::harness::{Cluster, Host, eventually};
+use crate::harness::{Cluster, eventually};
 
 /// Passes connections on to `target`. Gives its address, and the sockets to cut.
 fn proxy(target: String) -> (String, Arc<Mutex<Vec<TcpStream>>>) {
@@ -31,11 +31,10 @@ fn proxy(target: String) -> (String, Arc<Mutex<Vec<TcpStream>>>) {
 async fn no_job_fails_and_no_acknowledged_lease_is_lost_while_parts_are_killed_paused_and_cut_off() {
     let mut cluster = Cluster::new(&[&[24564], &[24564]]);
     let (through, links) = proxy(cluster.address.clone());
-    let start_agent =
-        |host: &Host| host.start(&format!("agent --state-dir state --token-file token --coordinator {through}"));
+    let agent = format!("agent --state-dir state --token-file token --coordinator {through}");
     for host in 0..2 {
         cluster.agents[host].take().unwrap().kill();
-        cluster.agents[host] = Some(start_agent(&cluster.hosts[host]));
+        cluster.agents[host] = Some(cluster.hosts[host].start(&agent));
         cluster.agents[host].as_ref().unwrap().says("joined");
     }
     // Two of these fit on a card. The stand-in driver would fail a third.
@@ -55,7 +54,7 @@ async fn no_job_fails_and_no_acknowledged_lease_is_lost_while_parts_are_killed_p
         acknowledged
     };
     let storm = tokio::task::spawn_blocking({
-        let (calm, through) = (calm.clone(), through.clone());
+        let calm = calm.clone();
         move || {
             let mut rng = fastrand::Rng::with_seed(1);
             for round in 0..18 {
@@ -73,8 +72,7 @@ async fn no_job_fails_and_no_acknowledged_lease_is_lost_while_parts_are_killed_p
                     }
                     1 => {
                         cluster.agents[host].take().unwrap().kill();
-                        let flags = format!("agent --state-dir state --token-file token --coordinator {through}");
-                        cluster.agents[host].insert(cluster.hosts[host].start(&flags)).says("serving");
+                        cluster.agents[host].insert(cluster.hosts[host].start(&agent)).says("serving");
                     }
                     2 => links.lock().unwrap().drain(..).for_each(|link| _ = link.shutdown(Shutdown::Both)),
                     kind => {

@@ -46,3 +46,12 @@ fn however_gpus_are_asked_for_a_container_gets_only_the_leased_ones() {
     assert_eq!(given(&host, "--mem 99G --or-cpu", "docker run --gpus all i"), format!("run {visible}=void i"));
     host.run("acquire -- docker run -d --restart always i").exits(2).said("would run with no lease");
 }
+
+#[test]
+fn what_a_container_mounts_outlasts_it_unless_it_is_removed() {
+    let (host, count) = (Host::new(&[24564, 24564]), "ls gpulease-*/containers/* gpulease-*/counters/* | wc -l");
+    given(&host, "", "docker run --rm image");
+    assert_eq!(host.sh(count).stdout, "0\n");
+    given(&host, "", "docker run image");
+    assert_eq!(host.sh(count).stdout, "3\n");
+}

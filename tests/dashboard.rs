@@ -58,6 +58,7 @@ fn with_no_token_the_dashboard_answers_only_to_local_names() {
     host.run("serve --socket other --state-dir other-state --http nowhere")
         .exits(2)
         .said("--http: 'nowhere' is not an address");
+    host.run("serve --socket other --state-dir other-state --http-no-token").exits(2).said("without --http");
 }
 
 #[test]

@@ -36,8 +36,16 @@ fn resizes_that_cannot_be() {
     let status = host.status();
     ["A", "B", "WAITER"].iter().enumerate().for_each(|(place, name)| host.set_variable(name, &status.id(place)));
     jobs[1].signal(Signal::KILL);
-    let lines = ["$A --mem 5G", "$A --mem 12G", "$A --mem auto", "$WAITER --mem 1G", "$B --mem 1G", "$A --mem all"]
-        .map(|it| format!("gpulease resize {it}"));
+    let lines = [
+        "$A --mem 5G",
+        "$A --mem 12G",
+        "$A --mem 30G",
+        "$A --mem auto",
+        "$WAITER --mem 1G",
+        "$B --mem 1G",
+        "$A --mem all",
+    ]
+    .map(|it| format!("gpulease resize {it}"));
     insta::assert_snapshot!(transcript(&host, &lines.each_ref().map(String::as_str)));
 }
 

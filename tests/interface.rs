@@ -65,4 +65,12 @@ fn completions_offer_commands_and_flags_but_nothing_hidden() {
         [ask("gpulease hi"), ask("gpulease acquire --max"), ask("gpulease pro")],
         ["history\n", "--max-mem\n", "\n"]
     );
+    assert_eq!(
+        [
+            ask("gpulease acquire --priority h"),
+            ask("gpulease token create --role v"),
+            ask("gpulease history --reason pre")
+        ],
+        ["high\n", "viewer\n", "preempted\n"]
+    );
 }

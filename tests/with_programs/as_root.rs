@@ -123,6 +123,9 @@ fn a_container_keeps_its_lease_when_detached_or_orphaned_and_a_release_stops_it(
         host.run(&format!("release {}", host.status().id(0))).ok();
         assert_eq!(job.finish().stdout, "ready\nsignal 15\n");
         runner.until_empty();
+
+        runner.start("--mem 99G --or-cpu --time 2s --grace 1s", engine, "", "job until never").finish().exits(124);
+        runner.until_empty();
     }
 }
 

@@ -92,6 +92,11 @@ impl Account {
         let (most, cause) = (self.available, format!("GPU {index} has no room for {}", budget.exact()));
         let hint = (most > Mib::ZERO)
             .then(|| format!("--mem {} fits; `gpulease status` shows who has the rest", most.flag_at_most()));
+        // A card that cannot be read has no capacity, for now.
+        if budget > self.capacity && self.capacity > Mib::ZERO {
+            let cause = format!("GPU {index} can never hold {}: it has {} to lease", budget.exact(), self.capacity);
+            return Err(Denial { hint, ..Reason::NeverFits.because(cause) });
+        }
         Err(Denial { hint, ..Reason::NoRoom.because(cause) })
     }
 

@@ -19,6 +19,8 @@ pub enum Priority {
 }
 
 impl Priority {
+    pub const ALL: [Priority; 3] = [Priority::Low, Priority::Normal, Priority::High];
+
     pub fn as_str(self) -> &'static str {
         ["low", "normal", "high"][self as usize]
     }
@@ -28,9 +30,7 @@ impl FromStr for Priority {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Priority, Invalid> {
-        let priority = [Priority::Low, Priority::Normal, Priority::High]
-            .into_iter()
-            .find(|it| it.as_str().eq_ignore_ascii_case(text.trim()));
+        let priority = Priority::ALL.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(text.trim()));
         priority.ok_or_else(|| Invalid::new(format!("{} is not a priority", quoted(text)), "use low, normal or high"))
     }
 }

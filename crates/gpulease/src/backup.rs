@@ -54,9 +54,9 @@ pub async fn take(args: BackupArgs, site: &Site) -> Result<Exit, Failure> {
     written.map_err(|error| {
         Failure::failed(format!("cannot write the backup: {error}")).hint("check the path, and the space on its disk")
     })?;
-    output::say(
-        &Message::new(format!("backed up {}", summary(&backup))).hint("it holds the CA's key, so keep it private"),
-    );
+    let done = Message::new(format!("backed up {}", summary(&backup)));
+    let has_key = backup.contents.authority.is_some();
+    output::say(&if has_key { done.hint("it holds the CA's key, so keep it private") } else { done });
     Ok(Exit::OK)
 }
 

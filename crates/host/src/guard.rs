@@ -4,10 +4,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -133,7 +133,13 @@ impl CounterFile {
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(draft)?;
         let length = Counters::bytes_for(seats);
         // On a full disk, a write to a hole would kill the job with SIGBUS.
-        file.write_all_at(&vec![0; length], 0).and_then(|()| file.set_len(length as u64))?;
+        let mut pages = vec![IoSlice::new(&[0; 4096]); length.div_ceil(4096)];
+        let mut unwritten = &mut pages[..];
+        while !unwritten.is_empty() {
+            let written = (&file).write_vectored(unwritten)?;
+            IoSlice::advance_slices(&mut unwritten, written);
+        }
+        file.set_len(length as u64)?;
         file.lock_shared()?;
         map(file, length, Some(seats)).inspect(|(counters, _)| prepare(counters))
     }

@@ -162,9 +162,10 @@ fn is_of_job(child: &Info, command: ProcessId) -> bool {
 }
 
 /// Whether this process has children, and none is of the job that began with `command`.
-pub fn has_only_strangers_below(command: ProcessId) -> bool {
+pub fn has_only_strangers_below(command: ProcessId, witness: Option<u32>) -> bool {
     let (children, is_stranger) = (children(std::process::id()), |info: Info| !is_of_job(&info, command));
-    !children.is_empty() && children.into_iter().all(|pid| process::inspect(pid).is_some_and(is_stranger))
+    !children.is_empty()
+        && children.into_iter().all(|pid| Some(pid) == witness || process::inspect(pid).is_some_and(is_stranger))
 }
 
 /// What a job may start, and is no part of it: a background server, and the process with which rootless podman keeps

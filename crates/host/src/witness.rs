@@ -89,6 +89,11 @@ impl Witness {
         self.sibling.as_ref().map(|(pid, _)| *pid).or(self.stand_in)
     }
 
+    /// Ends the witness, and leaves waiting for it until this is dropped.
+    pub fn kill(&self) {
+        self.pid().into_iter().for_each(|pid| signals::send(pid as i32, libc::SIGKILL));
+    }
+
     /// Ends the witness and waits for it.
     pub fn dismiss(&mut self) {
         self.pid().into_iter().for_each(child::kill_and_reap);
@@ -110,6 +115,12 @@ impl Witness {
         let asked =
             link.write_all(message.map(u64::to_ne_bytes).as_flattened()).and_then(|()| link.read_exact(&mut answer));
         asked.inspect_err(|_| self.dismiss()).ok().map(|()| answer[0] == 1)
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.dismiss();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulease_core::{LeaseId, ProcessId};
+use gpulease_core::ProcessId;
 use gpulease_host::process::{self, Info};
 use gpulease_host::{containers, signals};
 use tokio::time::{Instant, sleep};
@@ -38,6 +38,11 @@ impl Contained {
         }
     }
 
+    /// It is not removed when it stops.
+    pub fn stays(&self) -> bool {
+        self.engine.stays
+    }
+
     pub fn stop(&mut self, command: u32) {
         self.start_stopper(Duration::ZERO, self.grace, Some(command));
     }
@@ -50,7 +55,8 @@ impl Contained {
     }
 
     /// The engine's command has ended. Returns what runs on, detached.
-    pub async fn conclude(&mut self, lease: LeaseId) -> Vec<Info> {
+    pub async fn conclude(&mut self) -> Vec<Info> {
+        let lease = self.engine.lease;
         let mut left = containers::processes_of(lease);
         if self.cancelled && !left.is_empty() {
             self.start_stopper(Duration::ZERO, self.grace, None);
@@ -61,7 +67,7 @@ impl Contained {
             left = containers::processes_of(lease);
         }
         self.dismiss();
-        if left.is_empty() {
+        if left.is_empty() && !self.stays() {
             self.engine.forget();
         }
         left

@@ -26,7 +26,7 @@ type Variables = Vec<(OsString, OsString)>;
 pub struct Launch {
     pub command: Vec<OsString>,
     pub environment: Variables,
-    /// Set if it starts a container in a lease.
+    /// Set if it starts a container.
     pub engine: Option<Engine>,
 }
 
@@ -107,18 +107,26 @@ impl Wrapper<'_> {
     }
 
     /// An engine's own command gets neither the guard nor the lease's name, since what it starts may outlive the job.
-    fn launch(&self, job: Environment, run: Option<&Run>, cards: &[String], engine: Option<Engine>) -> Launch {
+    fn launch(
+        &self,
+        mut job: Environment,
+        run: Option<&Run>,
+        cards: &[String],
+        link: &Link<'_>,
+    ) -> Result<Launch, Failure> {
         let Some(run) = run else {
-            return Launch { command: self.args.command.clone(), environment: job.variables, engine };
+            return Ok(Launch { command: self.args.command.clone(), environment: job.variables, engine: None });
         };
+        let engine = Engine::new(run, &self.site.base, link.id(), link.guest).map_err(unusable)?;
+        job.mounts.push(engine.mount());
         let mut environment = self.environment(None);
         environment.set_guard(None);
         environment.remove(LEASE_VARIABLE);
-        Launch {
-            command: run.confined(cards, &job.variables, &job.mounts, engine.as_ref().map(Engine::label)),
+        Ok(Launch {
+            command: run.confined(cards, &job.variables, &job.mounts, &engine.label()),
             environment: environment.variables,
-            engine,
-        }
+            engine: Some(engine),
+        })
     }
 
     pub(super) fn launch_in(&self, link: &Link<'_>, grant: &Grant, keeper: Option<&Keeper>) -> Result<Launch, Failure> {
@@ -140,22 +148,16 @@ impl Wrapper<'_> {
         job.set("GPULEASE_GPU_UUIDS", cards.join(","));
         job.set_guard(keeper);
 
-        let engine = run
-            .as_ref()
-            .map(|run| Engine::new(&run.engine, &self.site.base, link.id(), link.guest))
-            .transpose()
-            .map_err(unusable)?;
-        job.mounts.extend(engine.as_ref().map(Engine::mount));
         if let Some(keeper) = keeper.filter(|_| run.is_some()) {
             Path::new(&keeper.preload).ancestors().nth(2).into_iter().for_each(|libraries| job.needs(libraries, false));
             keeper.file.open_to_containers().map_err(unusable)?.iter().for_each(|path| job.needs(path, true));
         }
         // An engine knows nothing of simulated cards.
         cards.retain(|_| grant.simulation.is_none());
-        Ok(self.launch(job, run.as_ref(), &cards, engine))
+        self.launch(job, run.as_ref(), &cards, link)
     }
 
-    pub(super) fn launch_without_gpu(&self) -> Result<Launch, Failure> {
+    pub(super) fn launch_without_gpu(&self, link: &Link<'_>) -> Result<Launch, Failure> {
         let run = Run::parse(&self.args.command);
         let mut job = self.environment(run.as_ref());
         job.simulate(self.site, self.site.simulation().as_ref())?;
@@ -164,6 +166,6 @@ impl Wrapper<'_> {
         for name in [LEASE_VARIABLE, "GPULEASE_MEM_MIB", "GPULEASE_GPU_UUIDS"] {
             job.remove(name);
         }
-        Ok(self.launch(job, run.as_ref(), &[], None))
+        self.launch(job, run.as_ref(), &[], link)
     }
 }

@@ -50,7 +50,6 @@ struct Wrapper<'a> {
     signals: Signals,
     /// Set once the job has been forked, if it is a container.
     engine: Option<Engine>,
-
     premises: OnceCell<Premises>,
 }
 
@@ -122,7 +121,6 @@ impl<'a> Wrapper<'a> {
             voice,
             signals,
             engine: None,
-
             premises: OnceCell::new(),
         })
     }
@@ -159,7 +157,7 @@ impl<'a> Wrapper<'a> {
             {
                 link.finish(Finish::plain(EndReason::Cancelled), || ()).await;
                 self.voice.say(on_cpu(&failure));
-                let child = self.fork(self.launch_without_gpu()?)?;
+                let child = self.fork(self.launch_without_gpu(&link)?)?;
                 return Ok(self.supervise(child, None).await);
             }
             Err(failure) if failure.code == exit::FAILED => (EndReason::Failed, Outcome::failed(failure)),

@@ -100,10 +100,9 @@ impl Wrapper<'_> {
 
         let exit = self.follow(&mut job, &mut held).await;
 
-        job.witness.dismiss();
-        let leftovers = match (&mut job.container, &held) {
-            (Some(container), Some((link, _))) => container.conclude(link.id()).await,
-            _ => self.await_stragglers(&mut job).await,
+        let leftovers = match &mut job.container {
+            Some(container) => container.conclude().await,
+            None => self.await_stragglers(&mut job).await,
         };
         let reason = job.stopping.unwrap_or(EndReason::Exited);
         let mut outcome = match launched {
@@ -124,7 +123,13 @@ impl Wrapper<'_> {
                 leftovers: leftovers.iter().map(|info| info.id).collect(),
                 ..Finish::plain(reason)
             };
-            self.conclude(link, &enforcement, finish, &mut outcome).await;
+            // Docker mounts a stopped container's files again, as for `docker cp`.
+            let keeps_files = !leftovers.is_empty() || job.container.as_ref().is_some_and(Contained::stays);
+            let tidy = || {
+                job.witness.kill();
+                enforcement.keeper.iter().filter(|_| !keeps_files).for_each(Keeper::close);
+            };
+            self.conclude(link, &enforcement, finish, &mut outcome, tidy).await;
             if !leftovers.is_empty() {
                 self.voice.say(if job.container.is_some() {
                     detached(link)
@@ -141,9 +146,9 @@ impl Wrapper<'_> {
         &self,
         link: &mut Link<'_>,
         enforcement: &Enforcement,
-
         mut finish: Finish,
         outcome: &mut Outcome,
+        tidy: impl FnOnce(),
     ) {
         let (mut lease, overran) = (link.lease().clone(), finish.reason == EndReason::Overrun);
         let by_itself = finish.reason == EndReason::Exited;
@@ -158,7 +163,7 @@ impl Wrapper<'_> {
         (finish.oom, finish.peaks) = (oom.clone(), enforcement.keeper.as_ref().map(Keeper::peaks).unwrap_or_default());
         lease.raise_peaks(finish.peaks.clone());
         enforcement.keeper.iter().for_each(|keeper| link.set_refusals(keeper.refusals()));
-        let tidy = || enforcement.keeper.iter().filter(|_| alone).for_each(Keeper::close);
+
         lease.raise_peaks(link.finish(finish, tidy).await.map(|closed| closed.peak));
         (outcome.lease, outcome.peak, outcome.oom) =
             (Some(lease.id()), lease.peak(), oom.as_ref().map(|oom| oom.cause));
@@ -252,7 +257,8 @@ impl Wrapper<'_> {
         let mut deadline = job.deadline.filter(|_| kill).map_or_else(|| Instant::now() + STRAGGLER_WAIT, instant);
         // For a subreaper, having no child proves that no descendant is left, and saves a look through /proc.
         // A process that forks and exits can slip through that look, so finding none there would prove nothing.
-        while job.reap() && !membership::has_only_strangers_below(job.process) {
+        while job.reap() && !membership::has_only_strangers_below(job.process, job.witness.pid()) {
+            job.witness.dismiss();
             if Instant::now() >= deadline && !kill {
                 return job.processes();
             }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
+use gpulease_core::{EndReason, Priority, Role};
 
 use super::Cli;
 use crate::exit::{Exit, Failure};
@@ -18,8 +19,19 @@ environment and the JSON.
 
 pub fn completions(shell: Shell) -> Result<Exit, Failure> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut public(), "gpulease", &mut script);
+    clap_complete::generate(shell, &mut with_choices(public()), "gpulease", &mut script);
     output::print(&String::from_utf8_lossy(&script))
+}
+
+/// These flags' own parsers forgive more than a list of choices does, and so give a shell none.
+fn with_choices(command: Command) -> Command {
+    let offer = |arg: Arg| match arg.get_long() {
+        Some("priority") => arg.value_parser(Priority::ALL.map(Priority::as_str)),
+        Some("role") => arg.value_parser(Role::ALL.map(Role::as_str)),
+        Some("reason") => arg.value_parser(EndReason::ALL.map(EndReason::as_str)),
+        _ => arg,
+    };
+    command.mut_args(offer).mut_subcommands(with_choices)
 }
 
 pub fn write(man: Option<&Path>) -> Result<Exit, Failure> {

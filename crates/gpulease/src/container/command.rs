@@ -131,6 +131,10 @@ impl Run {
             .ok_or_else(|| Invalid::new("a container that restarts by itself would run with no lease", hint))
     }
 
+    pub fn is_removed(&self) -> bool {
+        self.flags.iter().any(|flag| flag.name == "--rm" && flag.value.as_ref().is_none_or(|it| it == "true"))
+    }
+
     /// The engine's name, and the image's with no registry or tag.
     pub fn name(&self) -> String {
         let image = self.rest.iter().find(|word| *word != "--").and_then(|image| base_name(image)).unwrap_or_default();
@@ -181,7 +185,7 @@ impl Run {
         cards: &[String],
         variables: &[(OsString, OsString)],
         mounts: &[Mount],
-        label: Option<String>,
+        label: &str,
     ) -> Vec<OsString> {
         let mut added = self.card_flags(cards);
         // NVIDIA's images set this to `all`. Beside a CDI device, NVIDIA's runtime must be told to add nothing.
@@ -191,7 +195,7 @@ impl Run {
             cards.join(",")
         };
         let variables = [variables, &[("NVIDIA_VISIBLE_DEVICES".into(), visible.into())]].concat();
-        added.extend(label.map(|label| format!("--label={label}")));
+        added.push(format!("--label={label}"));
         added.extend(mounts.iter().map(|Mount { source, target, writable }| {
             let fields = [
                 "type=bind".to_owned(),

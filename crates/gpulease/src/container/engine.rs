@@ -1,6 +1,5 @@
 //! Has the engine stop a lease's containers, and the mark that says which engine that is.
 
-use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +10,7 @@ use gpulease_core::{LeaseId, ProcessId, envelope};
 use gpulease_host::{child, containers, folders, process};
 use serde::{Deserialize, Serialize};
 
-use super::Mount;
+use super::{Mount, Run};
 
 const MARKS: &str = "containers";
 const FORMAT_VERSION: u32 = 1;
@@ -26,23 +25,31 @@ if ids=$("$@" ps --quiet --filter "label=$label") && [ -n "$ids" ]; then exec "$
 #[derive(Serialize, Deserialize)]
 pub struct Engine {
     command: Vec<String>,
-    lease: LeaseId,
+    pub lease: LeaseId,
     wrapper: Option<ProcessId>,
     /// One of several commands in its lease.
     guest: bool,
     #[serde(skip)]
     mark: PathBuf,
+    #[serde(skip)]
+    pub stays: bool,
 }
 
 impl Engine {
-    pub fn new(command: &[OsString], base: &Path, lease: LeaseId, guest: bool) -> std::io::Result<Engine> {
+    pub fn new(run: &Run, base: &Path, lease: LeaseId, guest: bool) -> std::io::Result<Engine> {
         let marks = folders::own(base, &[MARKS])?;
         fs::set_permissions(&marks, Permissions::from_mode(0o700))?;
         sweep(&marks);
         let wrapper = process::inspect(std::process::id()).map(|own| own.id);
-        let command = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-        let engine =
-            Engine { command, lease, wrapper, guest, mark: marks.join(format!("{lease}.{}", std::process::id())) };
+        let command = run.engine.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let engine = Engine {
+            command,
+            lease,
+            wrapper,
+            guest,
+            stays: !run.is_removed(),
+            mark: marks.join(format!("{lease}.{}", std::process::id())),
+        };
         fs::write(&engine.mark, envelope::seal(FORMAT_VERSION, &engine)).map(|()| engine)
     }
 
@@ -80,7 +87,7 @@ fn read(mark: &Path) -> Option<Engine> {
     Some(Engine { mark: mark.to_owned(), ..envelope::open(FORMAT_VERSION, &fs::read(mark).ok()?).ok()? })
 }
 
-/// Removes the marks of detached containers that have gone.
+/// Removes the marks of containers that have gone.
 fn sweep(marks: &Path) {
     let is_old = |mark: &fs::DirEntry| {
         mark.metadata().and_then(|it| it.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))

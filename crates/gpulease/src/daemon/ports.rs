@@ -16,6 +16,10 @@ pub struct Ports {
 
 impl Ports {
     pub async fn bind(args: &CoordinatingArgs) -> Result<Ports, Failure> {
+        if args.http_no_token == Some(true) && args.http.is_none() {
+            let hint = "add --http 7461 for the dashboard and /metrics";
+            return Err(Invalid::new("--http-no-token means nothing without --http", hint).into());
+        }
         Ok(Ports {
             grpc: bind("--listen", args.listen.as_deref(), ("0.0.0.0", 7460)).await?,
             http: bind("--http", args.http.as_deref(), ("127.0.0.1", 7461)).await?,
