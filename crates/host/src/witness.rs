@@ -89,9 +89,10 @@ impl Witness {
         self.sibling.as_ref().map(|(pid, _)| *pid).or(self.stand_in)
     }
 
-    /// Ends the witness, and leaves waiting for it until this is dropped.
-    pub fn kill(&self) {
-        self.pid().into_iter().for_each(|pid| signals::send(pid as i32, libc::SIGKILL));
+    /// Ends a stand-in, and leaves waiting for it until this is dropped. A forked witness is spared until then: freeing its
+    /// memory would compete with the server, which is passing the card on.
+    pub fn retire(&self) {
+        self.stand_in.into_iter().for_each(|pid| signals::send(pid as i32, libc::SIGKILL));
     }
 
     /// Ends the witness and waits for it.

@@ -323,6 +323,16 @@ impl Book {
         }
     }
 
+    /// Copies an agent's figures of use into its seats, so that a fleet that rejoins does not have every lease stored again.
+    pub fn take_figures(&mut self, node: &NodeName, theirs: &Lease) {
+        let Some(entry) = self.entries.get_mut(&theirs.id()).filter(|entry| entry.lease.holds_memory()) else { return };
+        for seat in entry.lease.seats.iter_mut().filter(|seat| seat.node == *node) {
+            if let Some(same) = theirs.seats.iter().find(|it| it.uuid == seat.uuid) {
+                (seat.used, seat.peak) = (same.used, same.peak);
+            }
+        }
+    }
+
     /// Copies a node's latest reading into the seats of its leases. A reading is no change to a lease.
     pub fn measure(&mut self, name: &NodeName, now: Now, out: &mut Effects) {
         let Some(node) = self.nodes.get(name) else { return };

@@ -56,6 +56,7 @@ impl Ledger {
         for lease in hello.leases {
             let id = lease.id();
             unlisted.remove(&id);
+            self.book.take_figures(&name, &lease);
             self.take_agents_view(&name, lease, now, out);
             self.book.entries.entry(id).and_modify(|entry| (entry.returned, entry.told) = (true, Some(0)));
         }

@@ -126,7 +126,7 @@ impl Wrapper<'_> {
             // Docker mounts a stopped container's files again, as for `docker cp`.
             let keeps_files = !leftovers.is_empty() || job.container.as_ref().is_some_and(Contained::stays);
             let tidy = || {
-                job.witness.kill();
+                job.witness.retire();
                 enforcement.keeper.iter().filter(|_| !keeps_files).for_each(Keeper::close);
             };
             self.conclude(link, &enforcement, finish, &mut outcome, tidy).await;

@@ -229,6 +229,19 @@ fn a_reconnect_settles_a_resize_at_the_agents_figure() {
 }
 
 #[test]
+fn a_reconnect_does_not_store_a_lease_again_for_its_use_alone() {
+    let mut c = Cluster::new(&[&[24]]);
+    let id = c.run(gib(8));
+    let (stored, mut theirs) = (c.stored.clone(), c.lease(id));
+    theirs.seats[0].measure(Mib::gib(5));
+    c.disconnect(0);
+    c.hello(0, vec![theirs]);
+    assert_eq!((c.lease(id).peak(), &c.stored), (Mib::gib(5), &stored));
+    c.vacate(id);
+    assert_eq!(c.stored[&id].1.peak(), Mib::gib(5));
+}
+
+#[test]
 fn a_user_with_too_many_waiters_is_refused_and_another_is_not() {
     let mut c = Cluster::new(&[&[24]]);
     let holder = c.run(gib(20));
