@@ -25,7 +25,7 @@ def test_a_lease_is_taken_renewed_resized_and_released(client):
     assert client.resize(lease.id, "12G").devices[0].budget_mib == 12288
     [node] = client.nodes()
     assert sorted(card.leased_mib for card in node.devices) == [0, 12288]
-    with pytest.raises(gpulease.NoRoom):
+    with pytest.raises(gpulease.NeverFits):
         client.resize(lease.id, "30G")
 
     client.release(lease.id)

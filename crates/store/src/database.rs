@@ -28,7 +28,7 @@ pub(crate) fn open(path: &Path) -> sled::Result<sled::Db> {
 
 pub(crate) struct Database {
     db: sled::Db,
-    /// sled's own log. Its `flush` does not sync on Linux, so this handle does.
+    /// sled's file; see [`crate::synced`].
     file: File,
     /// The number of parts of each record.
     parts: HashMap<String, usize>,

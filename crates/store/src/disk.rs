@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `lock` | Held by the one process that uses the folder |
 //! | `db/` | sled. Keys are `commits` and `KIND/NAME/PART`; each record is a [`gpulease_core::envelope`] |
+//! | `db.check/` | A copy of `db/`, only while the folder is being opened |
 //! | `log/` | The commits that sled may not have yet; see [`crate::log`] |
 //! | `commits` | How many commits were acknowledged, kept apart so that a database that has lost some is noticed |
 //!
@@ -21,7 +22,7 @@ use gpulease_core::envelope;
 
 use crate::database::{self, Database};
 use crate::log::{self, Log};
-use crate::{Changes, Contents, FORMAT_VERSION, Problem, Records, folder};
+use crate::{Changes, Contents, FORMAT_VERSION, Problem, Records, folder, synced};
 
 /// A log of this size is moved into sled. A record that has changed many times in it is written there once.
 const MOST_LOG_BYTES: u64 = 4 << 20;
@@ -58,7 +59,8 @@ impl Disk {
         drop(records);
 
         let (db, tally) = folder::open(dir)?;
-        let mut database = Database::new(db, File::open(dir.join("db/db"))?, parts);
+        let file = synced::write_through(&db, &dir.join("db/db"))?;
+        let mut database = Database::new(db, file, parts);
         database.absorb(logged, commits)?;
         let (database, log) = (Arc::new(database.into()), Log::create(dir)?);
         Ok((Disk { database, log, logged: Changes::new(), checkpoint: None, tally, commits, _lock: lock }, contents))

@@ -30,7 +30,15 @@ pub fn lock(dir: &Path) -> Result<File, Problem> {
 /// Reads the database from a copy. sled rewrites files as it opens them and drops what it cannot read, so the
 /// original is not touched until the copy has proved whole.
 pub(crate) fn inspect(dir: &Path) -> Result<Found, Problem> {
-    if dir.join("db").exists() { read_copy(dir) } else { Ok(Found::default()) }
+    if is_unwritten(dir)? { Ok(Found::default()) } else { read_copy(dir) }
+}
+
+/// Whether sled has stored nothing yet. A crash in the first open leaves it so, perhaps with half of its settings.
+fn is_unwritten(dir: &Path) -> io::Result<bool> {
+    match fs::metadata(dir.join("db/db")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
+        file => Ok(file?.len() == 0),
+    }
 }
 
 /// Refuses a folder that has lost commits.
@@ -87,8 +95,9 @@ fn read_catching_panics(path: &Path) -> Result<Found, Problem> {
 /// Opens the database and the tally for writing.
 pub(crate) fn open(dir: &Path) -> Result<(sled::Db, File), Problem> {
     let path = dir.join("db");
+    let unwritten = is_unwritten(dir)?;
     for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
-        if is_torn_snapshot(&entry.path()) {
+        if is_torn_snapshot(&entry.path()) || unwritten && entry.file_name() == "conf" {
             fs::remove_file(entry.path())?;
         }
     }

@@ -8,6 +8,7 @@ mod error;
 mod etcd;
 mod folder;
 mod log;
+mod synced;
 
 use std::collections::BTreeMap;
 use std::path::Path;

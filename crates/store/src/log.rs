@@ -78,6 +78,8 @@ pub(crate) fn replay(dir: &Path, last: &mut u64) -> Result<Changes, Problem> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             read => read?,
         };
+        // A killed server's last commit may be only in the page cache, and must be durable before sled has part of it.
+        File::open(dir.join(name))?.sync_data()?;
         if let Some(version @ 2..) = version_of(&file) {
             return Err(Problem::TooNew(version));
         }

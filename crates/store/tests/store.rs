@@ -76,6 +76,38 @@ fn a_crash_while_opening_does_not_fail_the_next_open() {
 }
 
 #[test]
+fn a_crash_in_the_very_first_open_does_not_fail_the_next() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path().join("db")).unwrap();
+    fs::write(dir.path().join("db/conf"), b"segment_size: 52").unwrap();
+    assert_eq!(reopen(dir.path()).unwrap(), []);
+}
+
+#[test]
+fn an_emptied_database_is_not_taken_for_a_new_one() {
+    let (dir, _) = filled();
+    reopen(dir.path()).unwrap();
+    fs::write(dir.path().join("db/db"), b"").unwrap();
+    let before = files(dir.path());
+    assert!(matches!(reopen(dir.path()), Err(Problem::Damaged(_))));
+    assert!(files(dir.path()) == before);
+}
+
+#[test]
+fn every_write_to_the_database_goes_through_to_the_disk() {
+    let dir = tempfile::tempdir().unwrap();
+    let _store = Store::open(dir.path()).unwrap();
+    let database = dir.path().join("db/db").canonicalize().unwrap();
+    let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let synced: Vec<bool> = open
+        .filter(|entry| fs::read_link(entry.path()).is_ok_and(|file| file == database))
+        .map(|entry| fs::read_to_string(Path::new("/proc/self/fdinfo").join(entry.file_name())).unwrap())
+        .map(|info| i32::from_str_radix(info.split_whitespace().nth(3).unwrap(), 8).unwrap() & libc::O_DSYNC != 0)
+        .collect();
+    assert_eq!(synced, [true, true]);
+}
+
+#[test]
 fn damage_is_harmless_or_refused_with_the_folder_left_as_it_was() {
     let mut refused = 0;
     for seed in 0..32 {

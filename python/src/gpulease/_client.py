@@ -196,7 +196,7 @@ class Client:
         return results
 
     def resize(self, lease_id: str, mem: str) -> lease_pb2.Lease:
-        """Changes the budget at once, or raises `NoRoom` or `InUse`."""
+        """Changes the budget at once, or raises `NoRoom`, `NeverFits` or `InUse`."""
         asked = lease_pb2.ResizeRequest(lease_id=lease_id, size=parse_size(mem))
         return self._call(lambda to: LeaseServiceStub(to).Resize(asked, _TIMEOUT)).lease
 

@@ -200,7 +200,7 @@ fn growth_is_set_aside_at_once_and_a_shrink_frees_nothing_until_the_agent_says_s
     let id = c.run(gib(8));
     assert_eq!(
         [resize(&mut c, id, 24), resize(&mut c, id, 20), resize(&mut c, id, 4)],
-        [Err(Reason::NoRoom), Ok(()), Err(Reason::Busy)]
+        [Err(Reason::NeverFits), Ok(()), Err(Reason::Busy)]
     );
     let waiter = c.submit(0, gib(8));
     assert_eq!(c.state(waiter), Waiting);
@@ -208,6 +208,7 @@ fn growth_is_set_aside_at_once_and_a_shrink_frees_nothing_until_the_agent_says_s
     assert_eq!(c.state(waiter), Offered);
 
     let (next, mut shrunk) = (c.submit(0, gib(10)), c.lease(id));
+    assert_eq!(resize(&mut c, id, 20), Err(Reason::NoRoom));
     resize(&mut c, id, 4).unwrap();
     c.read(0);
     assert_eq!(c.state(next), Waiting);
