@@ -117,7 +117,7 @@ impl Roster {
 
     fn scan(&self, leases: &[LeaseId]) -> BTreeMap<LeaseId, Vec<Member>> {
         let (table, mut marks) = (table(), Marks::default());
-        let visible = table.values().filter_map(|info| {
+        let visible = table.values().filter(|info| !is_witness(info)).filter_map(|info| {
             let descent = self.descend(info, |pid| table.get(&pid).cloned());
             let container = self.containing(info, &mut marks);
             let own = descent.or(container);
@@ -158,7 +158,12 @@ fn is_elder(child: ProcessId, command: ProcessId) -> bool {
 
 /// For a child of the wrapper that has started `command`.
 fn is_of_job(child: &Info, command: ProcessId) -> bool {
-    !is_apart(child) && !is_elder(child.id, command) && child.name.as_bytes() != witness::NAME.to_bytes()
+    !is_apart(child) && !is_elder(child.id, command) && !is_witness(child)
+}
+
+/// It lasts until its wrapper returns, and the wrapper waits for the lease to end.
+fn is_witness(info: &Info) -> bool {
+    info.name.as_bytes() == witness::NAME.to_bytes()
 }
 
 /// Whether this process has children, and none is of the job that began with `command`.
@@ -217,5 +222,23 @@ mod tests {
         let found = descendants(top.id(), None);
         top.wait().unwrap();
         assert_eq!(found.iter().map(|info| info.parent).collect::<Vec<_>>(), [top.id(), found[0].id.pid]);
+    }
+
+    #[test]
+    fn a_wrappers_witness_is_no_member_of_its_lease() {
+        let (folder, id) = (tempfile::tempdir().unwrap(), LeaseId::from_random(1));
+        let mut children = ["job", witness::NAME.to_str().unwrap()].map(|name| {
+            std::os::unix::fs::symlink("/bin/sh", folder.path().join(name)).unwrap();
+            let (input, output) = (Stdio::piped(), Stdio::piped());
+            let mut command = Command::new(folder.path().join(name));
+            let mut child = command.args(["-c", "echo; read line"]).stdin(input).stdout(output).spawn().unwrap();
+            child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            child
+        });
+        let wrapper = process::inspect(std::process::id()).unwrap().id;
+        let members = Roster { known: [(wrapper, id)].into(), ..Roster::default() }.census(&[id]);
+        let counted = children.each_ref().map(|child| members[&id].iter().any(|it| it.process.pid == child.id()));
+        children.iter_mut().for_each(|child| _ = child.wait().unwrap());
+        assert_eq!(counted, [true, false]);
     }
 }

@@ -143,7 +143,7 @@ fn start_stand_in() -> Option<u32> {
 }
 
 fn fork(job: ProcessId) -> io::Result<(u32, UnixStream)> {
-    let (link, inside) = UnixStream::pair()?;
+    let (mut link, mut inside) = UnixStream::pair()?;
     link.set_read_timeout(Some(Duration::from_secs(2)))?;
     let wrapper = std::process::id();
     // SAFETY: the process has one thread, so the child may do anything. It never returns, and so never drops the
@@ -156,11 +156,17 @@ fn fork(job: ProcessId) -> io::Result<(u32, UnixStream)> {
                 unsafe { libc::close(descriptor) };
             }
             rename();
+            inside.write_all(&[0]).ok();
             attend(inside, wrapper, job);
             // SAFETY: it ends the process.
             unsafe { libc::_exit(0) }
         }
-        pid => Ok((pid as u32, link)),
+        // Until it has its name, it would be taken for one of the job's processes.
+        pid => {
+            drop(inside);
+            link.read_exact(&mut [0]).inspect_err(|_| child::kill_and_reap(pid as u32))?;
+            Ok((pid as u32, link))
+        }
     }
 }
 
