@@ -319,9 +319,9 @@ fn a_full_disk_under_either_daemon_stops_grants_and_loses_no_lease() {
 
         cat /dev/zero > c/fill || true
         while id=$(timeout 5 gpulease reserve --mem 1M --ttl 1h); do echo $id >> acknowledged; done
-        ! wait $c; grep -q 'No space left' c.log
+        wait $c && exit 1; grep -q 'No space left' c.log
         rm c/fill c.log; lead; gpulease acquire --mem 1G -- true
-        for id in $(cat acknowledged); do gpulease status --json | grep -q $id; done
+        gpulease status --json > kept; for id in $(cat acknowledged); do grep -q $id kept; done
         touch done; wait $job; echo survived";
     fs::write(host.path("script"), script).unwrap();
     let run = host.sh("unshare --mount --net --pid --fork --kill-child --mount-proc bash script").ok();
