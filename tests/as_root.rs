@@ -302,7 +302,8 @@ fn a_reserved_lease_is_only_its_users_to_run_in() {
 #[test]
 #[ignore = "needs root"]
 fn a_full_disk_under_either_daemon_stops_grants_and_loses_no_lease() {
-    let host = Host::one_card();
+    // Leases on many cards use up the room left in the log sooner.
+    let host = Host::new(&[24564; 16]);
     let script =
         "set -e; ip link set lo up; mkdir c a; mount -t tmpfs -o size=8m none c; mount -t tmpfs -o size=1m none a
         export GPULEASE_SOCKET=$PWD/sock
@@ -318,7 +319,7 @@ fn a_full_disk_under_either_daemon_stops_grants_and_loses_no_lease() {
         rm a/fill; wait $waiter
 
         cat /dev/zero > c/fill || true
-        while id=$(timeout 5 gpulease reserve --mem 1M --ttl 1h); do echo $id >> acknowledged; done
+        while id=$(timeout 5 gpulease reserve --gpus 16 --mem 1M --ttl 1h); do echo $id >> acknowledged; done
         wait $c && exit 1; grep -q 'No space left' c.log
         rm c/fill c.log; lead; gpulease acquire --mem 1G -- true
         gpulease status --json > kept; for id in $(cat acknowledged); do grep -q $id kept; done
